@@ -1,0 +1,62 @@
+"""Array helpers that every layer shares."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+WORKING_CELLS = 2_000_000
+
+
+def blocks(rows: int, cells_per_row: int, cells: int = WORKING_CELLS) -> Iterator[slice]:
+    """Cut `rows` into slices whose temporary arrays hold about `cells` numbers."""
+    size = max(1, cells // max(1, cells_per_row))
+    return (slice(start, min(start + size, rows)) for start in range(0, max(rows, 1), size))
+
+
+def evenly(count: int, most: int) -> Array:
+    """At most `most` evenly spaced indices below `count`."""
+    return np.arange(min(count, most)) * count // max(1, min(count, most))
+
+
+def scattered(count: int, most: int) -> Array:
+    """At most `most` sorted indices below `count`, irregular so that they miss no periodic pattern."""
+    return np.sort(np.random.default_rng(0).permutation(count)[:most])
+
+
+def effective_count(weights: Array) -> Array:
+    """How many equal weights would be as informative as those along the last axis (Kish)."""
+    squares = np.einsum("...n,...n->...", weights, weights)
+    return np.asarray(weights.sum(-1) ** 2 / np.maximum(squares, np.finfo(weights.dtype).tiny))
+
+
+def systematic_indices(weights: Array, count: int, offset: float = 0.5) -> Array:
+    """`count` sorted indices in proportion to non-negative `weights` (systematic resampling)."""
+    edges = weights.cumsum(dtype=np.float64)
+    ends = (edges * (count / edges[-1]) + offset).astype(np.intp)
+    ends[-1] = count  # whatever the rounding
+    return np.bincount(ends, minlength=count + 1)[:count].cumsum()
+
+
+def log_sum_exp(values: Array, axis: int) -> Array:
+    """Several times faster than SciPy's, which also handles signs and complex numbers."""
+    peak = np.nan_to_num(values.max(axis, keepdims=True), neginf=0.0)
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.log(np.exp(values - peak).sum(axis)) + peak.squeeze(axis))
+
+
+def pad_to(values: Array, size: int, axis: int, fill: float | None = None) -> Array:
+    """Lengthen one axis to `size` with `fill`, or else with copies of its last entry."""
+    widths = [(0, size - length if k == axis % values.ndim else 0) for k, length in enumerate(values.shape)]
+    if values.shape[axis] == size:
+        return values
+    return np.pad(values, widths, "edge") if fill is None else np.pad(values, widths, constant_values=fill)
+
+
+def row_key(seed: int, row: int) -> int:
+    """Forty well-mixed bits, so that a row's noise depends on the seed and the row alone."""
+    mixed = ((row + 1) * 0x9E3779B97F4A7C15 + seed) % 2**64
+    return (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9 % 2**64 >> 24

@@ -1,0 +1,5 @@
+"""The one error that the library raises for bad input."""
+
+
+class InputError(ValueError):
+    """Something that the caller passed cannot be used. The message says what, and how to fix it."""
