@@ -1,0 +1,103 @@
+"""Training rows in standard units, joined end to end and dealt into folds of whole blocks."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from kbfilter.core.arrays import Array
+from kbfilter.core.belief import Rows
+from kbfilter.core.errors import InputError
+from kbfilter.core.space import Space
+from kbfilter.learning.ridge import FOLDS
+
+BLOCKS = 5 * FOLDS
+LEAST_TRANSITIONS = 5
+
+
+@dataclass(frozen=True)
+class Examples:
+    states: Array  # (row, coordinate); a row is complete or all NaN. Memory follows the user's coordinates.
+    rows: Rows
+    space: Space
+    observation_space: Space
+    counts: Array  # (channel,) which channels hold counts, and so were left unscaled
+    memory: tuple[float, ...] = ()
+
+    @cached_property
+    def known(self) -> Array:
+        """The rows with a state."""
+        return np.flatnonzero(np.isfinite(self.states).all(1))
+
+    @cached_property
+    def arrivals(self) -> Array:
+        """The rows that end a transition: this state and the one before are known, in the same run."""
+        later = self.known[1:][np.diff(self.known) == 1]
+        return np.asarray(later[np.isfinite(self.rows.elapsed[later])])
+
+    @cached_property
+    def blocks(self) -> Array:
+        """Each row's block of time. Where there are many runs, a block is one or more whole runs."""
+        total = len(self.states)
+        starts = np.flatnonzero(np.isinf(self.rows.elapsed))
+        cuts = np.arange(1, BLOCKS) * total / BLOCKS
+        if len(self.known):
+            cuts = self.known[np.arange(1, BLOCKS) * len(self.known) // BLOCKS]
+        nearest = starts[abs(starts - cuts[:, None]).argmin(1)]
+        cuts = np.unique(np.where(abs(nearest - cuts) < 0.7 * total / BLOCKS, nearest, cuts))
+        return np.asarray(cuts[cuts > 0].searchsorted(np.arange(total), side="right"))
+
+    @property
+    def folds(self) -> Array:
+        return np.asarray(self.blocks % FOLDS)
+
+    @property
+    def observation_angles(self) -> Array:
+        return self.observation_space.angles
+
+    @property
+    def state_angles(self) -> Array:
+        return np.r_[self.space.angles, np.zeros(self.states.shape[1] - self.space.size, bool)]
+
+    @cached_property
+    def velocities(self) -> Array:
+        """The move into each row per training step (row, coordinate); NaN where it is unknown."""
+        size, later = self.space.size, self.arrivals
+        velocities = np.full((len(self.states), size), np.nan)
+        moves = self.space.difference(self.states[later, :size], self.states[later - 1, :size])
+        velocities[later] = moves / self.rows.elapsed[later, None]
+        return velocities
+
+    def require_transitions(self, usable: Array) -> None:
+        if len(usable) < LEAST_TRANSITIONS:
+            raise InputError(
+                f"learning motion needs at least {LEAST_TRANSITIONS} transitions between consecutive rows "
+                f"with known states and controls, and there are {len(usable)}"
+            )
+
+    def drives(self, rows: Array) -> Array:
+        """The controls of some rows, and the log of their elapsed times if any step is uneven."""
+        controls, elapsed = self.rows.controls[rows], self.rows.elapsed
+        return np.c_[controls, np.log(elapsed[rows])] if (elapsed[self.arrivals] != 1).any() else controls
+
+    def remembering(
+        self, rates: tuple[float, ...], controls: bool = False, ahead: bool = False
+    ) -> "Examples":
+        """Widen the state by one running average of its velocity per rate; rate 1 is the last velocity.
+
+        Then come the row's `controls`, for a sensor that feels them, or the velocity `ahead`, for one that
+        leads the state. That is hidden like the rest, so filtering stays causal.
+        """
+        extras = [_running_average(self.velocities, rate) for rate in rates]
+        extras += [self.rows.controls] * controls + [np.roll(self.velocities, -1, 0)] * ahead
+        states = np.hstack([self.states[:, : self.space.size], *extras])
+        states[np.isnan(states).any(1)] = np.nan
+        return replace(self, states=states, memory=rates)
+
+
+def _running_average(values: Array, rate: float) -> Array:
+    """An exponential average that starts again after each unknown row."""
+    averages = values.copy()
+    for row in np.flatnonzero(np.isfinite(values[1:, 0] + values[:-1, 0]) & (rate < 1)) + 1:
+        averages[row] += (1 - rate) * (averages[row - 1] - values[row])
+    return averages

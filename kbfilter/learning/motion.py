@@ -1,0 +1,104 @@
+"""Motion learned from examples: the expected velocity at each state, plus the embedded residuals."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, scattered
+from kbfilter.learning.examples import Examples
+from kbfilter.learning.noise import NoiseDraws, fit_noise
+from kbfilter.learning.trend import MOST_ROWS, Trend, fit_trend
+
+
+class Motion(Protocol):
+    @property
+    def step_spread(self) -> Array:
+        """A typical size of one step's noise, for each coordinate of the state and its memory."""
+
+    def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
+        """Draw each atom's successor (coordinate, atom), with its importance weight. `key` seeds the noise."""
+
+    def without(self, fold: int) -> Self: ...
+
+
+@dataclass(frozen=True)
+class LearnedMotion:
+    trend: Trend
+    noise: NoiseDraws
+    memory: tuple[float, ...]
+    usual_controls: Array  # (control, example), drawn from where a control is unknown
+    is_timed: bool  # whether the elapsed time is an input
+    step_spread: Array
+    score: float  # the mean log density of held-out moves
+
+    @classmethod
+    def fit(cls, examples: Examples, rank: int = 256) -> "LearnedMotion":
+        rows, later, size = examples.rows, examples.arrivals, examples.space.size
+        later = later[np.isfinite(rows.controls[later]).all(1)]
+        examples.require_transitions(later)
+        later, width = later[scattered(len(later), MOST_ROWS)], size * (1 + len(examples.memory))
+        drives = examples.drives(later)
+        inputs = np.c_[examples.states[later - 1, :width], drives].T
+        angles = np.r_[examples.state_angles[:width], np.zeros(drives.shape[1], bool)]
+        velocities = examples.velocities[later].T
+        trend, residuals = fit_trend(
+            inputs, angles, examples.folds[later], velocities, np.zeros(size, bool), rank
+        )
+        noise, spreads = fit_noise(residuals), trend(inputs)[1]
+        score = float(noise.log_density(residuals.T[None]).mean() - np.log(spreads).sum(0).mean())
+        usual = rows.controls[later[scattered(len(later), 256)]].T.astype(np.float32)
+        spread = np.ones(examples.states.shape[1])
+        spread[:width] = np.outer([1, *examples.memory], np.median(spreads, axis=1)).ravel()
+        return cls(
+            trend, NoiseDraws(noise), examples.memory, usual, drives.shape[1] > len(usual), spread, score
+        )
+
+    def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
+        size, count = self.noise.shape.size, points.shape[1]
+        width = size * (1 + len(self.memory))
+        inputs = (
+            points
+            if not (len(control) or self.is_timed)
+            else self._driven(points[:width], control, elapsed, key)
+        )
+        velocity, spread = self.trend(inputs)
+        noise, importance = self.noise.draws(count, key)
+        velocity += spread * noise
+        moved = np.empty_like(points)
+        np.add(points[:size], velocity if elapsed == 1 else elapsed * velocity, out=moved[:size])
+        for k, rate in enumerate(self.memory, 1):
+            average = points[k * size : (k + 1) * size]
+            moved[k * size : (k + 1) * size] = average + rate * (velocity - average)
+        moved[width:] = inputs[width : len(points)]  # the controls, where the sensor feels them
+        return moved, importance
+
+    def residuals(self, examples: Examples, rows: Array) -> Array:
+        """Of the moves into `rows` (row, coordinate), in units of the local spread."""
+        inputs = np.c_[examples.states[rows - 1], examples.drives(rows)].T
+        centre, spread = self.trend(np.nan_to_num(inputs))
+        return np.where(np.isfinite(inputs).all(0), (examples.velocities[rows].T - centre) / spread, np.nan).T
+
+    def finest_spread(self, states: Array) -> Array:
+        """The narrowest that the noise commonly gets in each coordinate, given the others."""
+        shape = self.noise.shape
+        common = shape.weights[0] >= min(0.1, shape.weights.max())
+        narrowest = (shape.whiteners[0, common] ** 2).sum(1).max(0) ** -0.5
+        return np.asarray(narrowest * np.quantile(self.trend(states)[1], 0.15, axis=1))
+
+    def without(self, fold: int) -> "LearnedMotion":
+        return replace(self, trend=self.trend.without(fold))
+
+    def _driven(self, points: Array, control: Array, elapsed: float, key: int) -> Array:
+        width, count = points.shape
+        inputs = np.empty((width + len(control) + self.is_timed, count), np.float32)
+        inputs[:width], inputs[width : width + len(control)] = points, control[:, None]
+        if self.is_timed:
+            inputs[-1] = np.log(elapsed)
+        if math.isnan(control.sum()):
+            guesses = np.random.default_rng(key).choice(self.usual_controls, count, axis=1)
+            inputs[width : width + len(control)] = np.where(
+                np.isnan(control)[:, None], guesses, control[:, None]
+            )
+        return inputs

@@ -1,0 +1,153 @@
+"""The distribution of held-out residuals, in whatever shape they have."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.mixture import Mixture, blend, chain
+from kbfilter.core.pooling import pool_atoms
+
+TABLES = 16
+REACH = 64
+CELLS_PER_SPREAD = 64
+TICKS = (np.arange(2 * REACH * CELLS_PER_SPREAD) + 0.5) / CELLS_PER_SPREAD - REACH
+CAUTION = 0.6  # residuals of a time series are worth less than independent samples
+
+
+def fit_noise(residuals: Array, least: float = 0.02) -> Mixture:
+    """A one-step mixture for `residuals` (coordinate, row) of unit spread, with a thin, wide tail."""
+    residuals = residuals[:, scattered(residuals.shape[1], 6000)]
+    size, count = residuals.shape
+    weights = np.full((1, count), 1 / count)
+    body = pool_atoms(
+        residuals[None],
+        weights,
+        blur=np.full(size, least),
+        fallback=np.full(size, 2.0),
+        sharpness=CAUTION,
+        most=6,
+    )
+    tail = Mixture(np.ones((1, 1)), body.mean()[:, None], 9 * body.covariance()[:, None])
+    return blend([body, tail], np.array([[count, 1]]) / (count + 1))
+
+
+@dataclass(frozen=True)
+class NoiseDraws:
+    """Quasi-random draws of a noise, from a few ready tables.
+
+    Copies of one atom are neighbours, and neighbours in a Sobol sequence are spread evenly. The draws are
+    a little too wide, and weighted to make up for it, so that the tails are never empty.
+    """
+
+    shape: Mixture
+
+    def draws(self, count: int, key: int) -> tuple[Array, Array]:
+        """Noise (coordinate, count) and its importance weights (count,)."""
+        table, shape = key % TABLES, self.shape
+        if (count, table) not in self._tables:
+            wide = Mixture(shape.weights, shape.means, shape.covariances * (1 + 0.3 / shape.size) ** 2)
+            noise = wide.quadrature(count, table)
+            importance = np.exp(shape.log_density(noise) - wide.log_density(noise))[0]
+            self._tables[count, table] = (
+                np.ascontiguousarray(noise[0].T, np.float32),
+                importance.astype(np.float32),
+            )
+        return self._tables[count, table]
+
+    @cached_property
+    def _tables(self) -> dict[tuple[int, int], tuple[Array, Array]]:
+        return {}
+
+
+@dataclass(frozen=True)
+class ChannelNoise:
+    """Each channel's own distribution, joined by a Gaussian copula, so any subset of channels has a density."""
+
+    shapes: Mixture  # one step per channel
+    correlation: Array | None  # None where the channels are independent
+
+    @classmethod
+    def fit(cls, residuals: Array, least: Array) -> "ChannelNoise":
+        """`residuals` is (channel, row), NaN where missing; `least` (channel,) bounds each shape's detail."""
+        shapes = chain(
+            [fit_noise(r[None, np.isfinite(r)], floor) for r, floor in zip(residuals, least, strict=True)]
+        )
+        independent = cls(shapes, None)
+        channels = np.arange(len(residuals))
+        scores = independent.normal_scores.take(independent.cells(np.nan_to_num(residuals), channels))
+        return cls(
+            shapes, _correlation(np.where(np.isfinite(residuals), scores, 0.0), np.isfinite(residuals))
+        )
+
+    @cached_property
+    def log_densities(self) -> Array:
+        """(channel, tick). A Cauchy-like floor keeps any one reading from deciding everything."""
+        floor = np.log(1e-4 / (1 + (TICKS.clip(-REACH / 2, REACH / 2) / 8) ** 2) / 25)
+        return np.logaddexp(self.shapes.log_density(TICKS[None, :, None]), floor).astype(np.float32)
+
+    @cached_property
+    def normal_scores(self) -> Array:
+        shapes = self.shapes
+        below = np.einsum("ck,ckt->ct", shapes.weights, ndtr((TICKS - shapes.means) / shapes.spreads))
+        return np.asarray(ndtri(below.clip(1e-4, 1 - 1e-4)), np.float32)
+
+    def cells(self, residuals: Array, channels: Array) -> Array:
+        """Where `residuals` (..., channel, point) fall in the flattened tables."""
+        position = residuals * np.float32(CELLS_PER_SPREAD)
+        position += REACH * CELLS_PER_SPREAD
+        np.maximum(position, 0, out=position)
+        cells = np.minimum(position, len(TICKS) - 1, out=position).astype(np.intp)
+        cells += channels[:, None] * len(TICKS)
+        return np.asarray(cells)
+
+    def log_density(self, residuals: Array, channels: Array) -> Array:
+        """Joint log density (..., point) of `residuals` (..., channel, point) on the given channels."""
+        cells = self.cells(residuals, channels)
+        logs = self.log_densities.take(cells)
+        if self.correlation is None or len(channels) < 2:
+            return np.asarray(logs.sum(-2))
+        coupling, height = self._copula(channels)
+        scores = self.normal_scores.take(cells)
+        logs += scores * (coupling @ scores)
+        return np.asarray(logs.sum(-2) + height)
+
+    def sample(self, count: int, rng: np.random.Generator) -> Array:
+        """(channel, count)."""
+        scores = rng.standard_normal((len(self.shapes), count))
+        if self.correlation is not None:
+            scores = np.linalg.cholesky(self.correlation) @ scores
+        inside = [(table > table[0]) & (table < table[-1]) for table in self.normal_scores]
+        columns = zip(scores, self.normal_scores, inside, strict=True)
+        return np.stack([np.interp(score, table[rising], TICKS[rising]) for score, table, rising in columns])
+
+    def _copula(self, channels: Array) -> tuple[Array, float]:
+        key, known = channels.tobytes(), self._copulas
+        if key not in known:
+            assert self.correlation is not None
+            if len(known) > 256:
+                known.clear()
+            block = self.correlation[np.ix_(channels, channels)]
+            coupling = 0.5 * (np.eye(len(block)) - np.linalg.inv(block))
+            known[key] = coupling.astype(np.float32), -0.5 * float(np.linalg.slogdet(block)[1])
+        return known[key]
+
+    @cached_property
+    def _copulas(self) -> dict[bytes, tuple[Array, float]]:
+        return {}
+
+
+def _correlation(scores: Array, present: Array) -> Array | None:
+    """Correlations shrunk by their sampling noise, or None if they are no more than that noise."""
+    together = present.astype(float) @ present.T
+    energy = scores**2 @ present.T
+    raw = scores @ scores.T / np.sqrt(np.maximum(energy * energy.T, 1e-12))
+    apart = ~np.eye(len(raw), dtype=bool) & (together > 2)
+    strength, pairs = (raw**2 * together)[apart].sum() / 2, apart.sum() / 2
+    if strength < 1.5 * pairs + 10:
+        return None
+    variances, axes = np.linalg.eigh(np.where(apart, raw * (1 - pairs / strength), np.eye(len(raw))))
+    valid = (axes * variances.clip(0.01)) @ axes.T
+    return np.asarray(valid / np.sqrt(np.outer(valid.diagonal(), valid.diagonal())))

@@ -1,0 +1,72 @@
+"""A sensor for continuous readings: a trend in the state, plus the embedded residuals."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kbfilter.core.arrays import Array
+from kbfilter.core.space import wrap
+from kbfilter.learning.noise import ChannelNoise
+from kbfilter.learning.ridge import equal_rows
+from kbfilter.learning.trend import Trend, fit_trend
+
+
+@dataclass(frozen=True)
+class ReadingSensor:
+    channels: Array
+    trend: Trend
+    noise: ChannelNoise
+
+    @classmethod
+    def fit(
+        cls,
+        states: Array,
+        state_angles: Array,
+        folds: Array,
+        observations: Array,
+        angles: Array,
+        channels: Array,
+    ) -> "ReadingSensor":
+        """`states` is (coordinate, row) and `observations` is (channel, row)."""
+        readings = observations[channels]
+        trend, residuals = fit_trend(states, state_angles, folds, readings, angles[channels])
+        # A rounded reading says nothing finer than its last digit.
+        digits = np.array([np.median(np.diff(np.unique(r[np.isfinite(r)]))) for r in readings])
+        least = np.maximum(0.5 * digits / np.median(trend(states)[1], axis=1), 0.05)
+        return cls(channels, trend, ChannelNoise.fit(residuals, least))
+
+    def respond(self, points: Array) -> tuple[Array, ...]:
+        centre, spread = self.trend(points)
+        return centre, 1 / spread, np.log(spread)
+
+    def log_likelihood(self, response: tuple[Array, ...], observations: Array) -> Array:
+        readings = observations[:, self.channels]
+        present = readings == readings
+        if present.all():
+            return self._complete(response, readings, np.arange(len(self.channels)))
+        logs = np.zeros((len(readings), response[0].shape[1]), np.float32)
+        for rows in equal_rows(present):
+            seen = np.flatnonzero(present[rows[0]])
+            logs[rows] = self._complete(tuple(part[seen] for part in response), readings[rows][:, seen], seen)
+        return logs
+
+    def residuals(self, points: Array, observations: Array) -> Array:
+        centre, spread = self.trend(points)
+        errors = observations[:, self.channels].T - centre
+        return np.asarray(np.where(self.trend.angles[:, None], wrap(errors), errors) / spread)
+
+    def sample(self, points: Array, rng: np.random.Generator) -> Array:
+        centre, spread = self.trend(points)
+        return np.asarray(centre + spread * self.noise.sample(points.shape[1], rng))
+
+    def without(self, fold: int) -> "ReadingSensor":
+        return replace(self, trend=self.trend.without(fold))
+
+    def _complete(self, response: tuple[Array, ...], readings: Array, seen: Array) -> Array:
+        centre, sharpness, log_spread = response
+        residuals = readings[..., None] - centre
+        if self.trend.has_angles:
+            angles = self.trend.angles[seen]
+            residuals[:, angles] = wrap(residuals[:, angles])
+        residuals *= sharpness
+        return np.asarray(self.noise.log_density(residuals, seen) - log_spread.sum(0))

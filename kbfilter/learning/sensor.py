@@ -1,0 +1,102 @@
+"""The density of an observation given the state, learned channel by channel in the family that suits each."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, scattered
+from kbfilter.learning.counts import CountSensor
+from kbfilter.learning.examples import Examples
+from kbfilter.learning.history import Innovations
+from kbfilter.learning.readings import ReadingSensor
+from kbfilter.learning.ridge import equal_rows
+from kbfilter.learning.trend import MOST_ROWS
+
+LEAST_READINGS = 5
+
+
+class Sensor(Protocol):
+    """The density of some of the channels."""
+
+    @property
+    def channels(self) -> Array: ...
+
+    def respond(self, points: Array) -> Any:
+        """Whatever can be worked out from the atoms (coordinate, atom) alone."""
+
+    def log_likelihood(self, response: Any, observations: Array) -> Array:
+        """(row, atom), from `observations` (row, every channel). Missing cells count for nothing."""
+
+    def residuals(self, points: Array, observations: Array) -> Array:
+        """Errors (own channel, row) where row k was taken at point k, on any steady scale."""
+
+    def sample(self, points: Array, rng: np.random.Generator) -> Array:
+        """One reading (own channel, atom) per atom."""
+
+    def without(self, fold: int) -> Self: ...
+
+
+@dataclass(frozen=True)
+class SensorBank:
+    """Independent sensors on separate channels. A channel that none of them reads is ignored."""
+
+    parts: tuple[Sensor, ...]
+    size: int  # channels in all
+
+    @classmethod
+    def fit(cls, examples: Examples) -> "SensorBank":
+        known = examples.known[scattered(len(examples.known), MOST_ROWS)]
+        given = (examples.states[known].T, examples.state_angles, examples.folds[known])
+        observations = examples.rows.observations[known].T.astype(float)
+        useful = useful_channels(observations)
+        counts = useful[examples.counts[useful]]
+        parts: list[Sensor] = []
+        if len(counts):
+            counter, excess = CountSensor.fit(*given, observations, counts)
+            # Whole numbers much steadier than counts, or large and much noisier, are rounded readings.
+            rounded = (excess < 0.7) | ((excess > 1.5) & (np.nanmean(observations[counts], axis=1) > 10))
+            counts = counts[~rounded]
+            if len(counts):
+                parts.append(CountSensor.fit(*given, observations, counts)[0] if rounded.any() else counter)
+        if len(readings := np.setdiff1d(useful, counts)):
+            parts.append(ReadingSensor.fit(*given, observations, examples.observation_angles, readings))
+        return cls(tuple(parts), len(observations))
+
+    def with_innovations(self, examples: Examples, innovations: Innovations) -> "SensorBank":
+        """Add a sensor for the channels that `innovations` appends."""
+        known = examples.known[scattered(len(examples.known), MOST_ROWS)]
+        observations = innovations(examples.rows, None)[0].observations[known].T.astype(float)
+        channels = self.size + useful_channels(observations[self.size :])
+        given = (examples.states[known].T, examples.state_angles, examples.folds[known])
+        added = ReadingSensor.fit(*given, observations, np.zeros(len(observations), bool), channels)
+        return SensorBank((*self.parts, added), 2 * self.size)
+
+    def respond(self, points: Array) -> list[Any]:
+        return [part.respond(points) for part in self.parts]
+
+    def log_likelihood(self, responses: list[Any], observations: Array, atoms: int) -> Array:
+        logs = [
+            part.log_likelihood(given, observations)
+            for part, given in zip(self.parts, responses, strict=True)
+        ]
+        return sum(logs[1:], logs[0]) if logs else np.zeros((len(observations), atoms), np.float32)
+
+    def sample(self, points: Array, rng: np.random.Generator) -> Array:
+        readings = np.full((self.size, points.shape[1]), np.nan)
+        for part in self.parts:
+            readings[part.channels] = part.sample(points, rng)
+        return readings
+
+    def without(self, fold: int) -> "SensorBank":
+        return SensorBank(tuple(part.without(fold) for part in self.parts), self.size)
+
+
+def useful_channels(observations: Array) -> Array:
+    """The rows of `observations` (channel, row) that vary, and are not copies of an earlier one."""
+    known = np.ma.masked_invalid(observations)
+    varies = (known.max(1) > known.min(1)).filled(False) & (known.count(1) >= LEAST_READINGS)
+    firsts = np.array(
+        [group[0] for group in equal_rows(np.nan_to_num(observations, nan=np.inf).round(5) + 0.0)], int
+    )
+    return np.asarray(firsts[varies[firsts]])

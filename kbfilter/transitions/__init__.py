@@ -1,0 +1,1 @@
+"""Ways to carry a belief from one row to the next."""

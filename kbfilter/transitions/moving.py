@@ -1,0 +1,123 @@
+"""Atoms that travel with the motion model. It serves any state, at the cost of evaluating the model each step."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from kbfilter.core.arrays import Array, row_key, scattered, systematic_indices
+from kbfilter.core.belief import RESTART, Belief, Grain
+from kbfilter.core.space import Space, lift
+from kbfilter.learning.motion import Motion
+
+SCOUT_SHARE = 16
+MOST_DOUBT = 0.3
+DOUBT_MEMORY = 0.8
+FAR = 1e6
+RETRACED_ATOMS = 160
+RETRACE_WIDTH = 0.6
+
+
+@dataclass(frozen=True)
+class MovingAtoms:
+    """The last sixteenth of the atoms are scouts, drawn afresh from the training states at every step.
+
+    Their weight is tiny while the belief explains the observations better than they do. When it does not,
+    their weight compounds from step to step until they take over, so a lost target is found again.
+    """
+
+    motion: Motion
+    space: Space
+    usual_states: Array  # (coordinate, example), in random order
+    count: int
+    seed: int
+    restart: float = RESTART
+
+    @classmethod
+    def around(cls, states: Array, motion: Motion, space: Space, count: int, seed: int) -> "MovingAtoms":
+        usual = np.random.default_rng(seed).permutation(states[scattered(len(states), 4096)])
+        return cls(motion, space, np.ascontiguousarray(usual.T, np.float32), count, seed)
+
+    @property
+    def grain(self) -> Grain:
+        spread = self.motion.step_spread[: self.space.size]
+        return Grain(0.03 * spread, spread, 1.0, 2048)
+
+    def start(self, prior: Belief | None = None) -> Belief:
+        points = self._scouts[:, : self.count].copy()
+        if prior is not None:
+            # The user's prior says nothing about memory, which comes from the training states.
+            chosen = systematic_indices(prior.weights, self._settled)
+            points[: len(prior.points), : self._settled] = prior.points[:, chosen]
+        return Belief(points, self._with_scouts(np.ones(self._settled, np.float32), self.restart))
+
+    def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
+        doubt = self.restart + DOUBT_MEMORY * float(belief.weights[self._settled :].sum())
+        return self.advance(belief, control, elapsed, row, min(doubt, MOST_DOUBT))
+
+    def advance(self, belief: Belief, control: Array, elapsed: float, row: int, doubt: float) -> Belief:
+        key, settled, size = row_key(self.seed, row), self._settled, self.space.size
+        # Resampling by the root of the weight keeps unlikely ideas alive; sorting spreads the draws evenly.
+        roots, order = np.sqrt(belief.weights), belief.points[0].argsort()
+        parents = order.take(systematic_indices(roots.take(order), settled, (key >> 16 & 0xFFFF) / 0x10000))
+        points = np.empty((len(belief.points), self.count), np.float32)
+        points[:, :settled], importance = self.motion.move(
+            belief.points.take(parents, 1), control, elapsed, key
+        )
+        first = row * (self.count - settled) % self.usual_states.shape[1]
+        points[:, settled:] = self._scouts[:, first : first + self.count - settled]
+        if not self.space.is_flat:
+            points[:size] = self.space.fold(points[:size].T).T
+        # Motion that diverges through a long gap must not overflow.
+        np.minimum(np.maximum(points, -FAR, out=points), FAR, out=points)
+        return Belief(points, self._with_scouts(roots.take(parents) * importance, doubt), parents)
+
+    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array) -> Array:
+        """Kernel Bayes' rule backwards: an atom hands its weight to the parents of the atoms around it.
+
+        It needs no transition density, so it serves simulators and states with memory too.
+        """
+        assert predicted.parents is not None
+        settled, rows = self._settled, np.atleast_2d(later)
+        mass = rows.sum(0)
+        chosen, shares = np.flatnonzero(mass), rows
+        if len(chosen) > RETRACED_ATOMS and later.ndim == 1:
+            shares = np.bincount(systematic_indices(mass, RETRACED_ATOMS), minlength=len(mass))[None]
+            chosen = np.flatnonzero(shares)
+        spread, angles = (
+            self.motion.step_spread,
+            np.r_[self.space.angles, np.zeros(len(before.points) - self.space.size, bool)],
+        )
+        scaled = lift(predicted.points, angles) / (RETRACE_WIDTH * np.r_[spread, spread[angles]][:, None])
+        squares = -0.5 * (scaled**2).sum(0)
+        exponents = np.c_[scaled.T[chosen], squares[chosen], np.ones(len(chosen))] @ np.vstack(
+            [scaled, np.ones(self.count), squares]
+        )
+        near = np.exp(exponents.astype(np.float32).clip(-40, 0))
+        handed = (
+            (shares[:, chosen] / (near @ predicted.weights)).astype(np.float32) @ near * predicted.weights
+        )
+        lineage = csr_array(
+            (np.ones(settled, np.float32), predicted.parents, np.arange(settled + 1)), (settled, self.count)
+        )
+        earlier = handed[:, :settled] @ lineage + handed[:, settled:].sum(1, keepdims=True) * before.weights
+        return np.asarray(earlier.reshape(later.shape))
+
+    def without(self, fold: int) -> "MovingAtoms":
+        return replace(self, motion=self.motion.without(fold))
+
+    def _with_scouts(self, settled: Array, doubt: float) -> Array:
+        weights = np.empty(self.count, np.float32)
+        np.multiply(settled, (1 - doubt) / settled.sum(), out=weights[: self._settled])
+        weights[self._settled :] = doubt / (self.count - self._settled)
+        return weights
+
+    @cached_property
+    def _settled(self) -> int:
+        return self.count - self.count // SCOUT_SHARE
+
+    @cached_property
+    def _scouts(self) -> Array:
+        examples = self.usual_states.shape[1]
+        return self.usual_states.take(np.arange(examples + self.count) % examples, 1)

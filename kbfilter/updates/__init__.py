@@ -1,0 +1,1 @@
+"""Ways to reweight a belief by an observation."""

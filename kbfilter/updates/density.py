@@ -1,0 +1,72 @@
+"""Bayes' rule with a sensor density: multiply each atom's weight by its likelihood."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, blocks, systematic_indices
+from kbfilter.core.belief import Belief
+from kbfilter.learning.sensor import SensorBank
+
+DEEPEST = -50.0  # keeps single precision clear of underflow
+DRAWS = 2048
+
+
+class Likelihood(NamedTuple):
+    tempered: Array  # (atom,) relative to the peak
+    plain: Array  # (atom,) relative to the peak
+    log_peak: float
+
+
+@dataclass(frozen=True)
+class DensityUpdate:
+    sensor: SensorBank
+    power: float = 1.0  # below 1, it discounts errors that persist from row to row
+    atoms: Array | None = None  # the transition's fixed atoms, whose likelihoods are computed ahead
+    has_density = True
+
+    def prepare(self, observations: Array) -> list[tuple[Array, Likelihood | None]]:
+        if self.atoms is None:
+            return [(row, None) for row in observations]
+        count = self.atoms.shape[1]
+        parts = blocks(len(observations), count * observations.shape[1], cells=100_000)
+        ahead = (
+            row for part in parts for row in self._likelihoods(self._responses, observations[part], count)
+        )
+        return list(zip(observations, ahead, strict=True))
+
+    def apply(self, belief: Belief, evidence: tuple[Array, Likelihood | None]) -> tuple[Belief, float]:
+        observation, likelihood = evidence
+        if likelihood is None or belief.points is not self.atoms:
+            likelihood = self._likelihoods(
+                self.sensor.respond(belief.points), observation[None], len(belief.weights)
+            )[0]
+        tempered, plain, log_peak = likelihood
+        total = np.dot(belief.weights, tempered)
+        weights = belief.weights * tempered
+        weights /= total
+        fit = total if self.power == 1 else np.dot(belief.weights, plain)
+        return Belief(belief.points, weights), log_peak + math.log(fit)
+
+    def observe(self, belief: Belief, rng: np.random.Generator) -> Belief:
+        points = belief.points[:, systematic_indices(belief.weights, DRAWS)]
+        return Belief(self.sensor.sample(points, rng), np.full(DRAWS, 1 / DRAWS))
+
+    def without(self, fold: int) -> "DensityUpdate":
+        return replace(self, sensor=self.sensor.without(fold))
+
+    @cached_property
+    def _responses(self) -> list[Any]:
+        assert self.atoms is not None
+        return self.sensor.respond(self.atoms)
+
+    def _likelihoods(self, responses: list[Any], observations: Array, atoms: int) -> list[Likelihood]:
+        logs = self.sensor.log_likelihood(responses, observations, atoms)
+        peaks = logs.max(1, keepdims=True)
+        logs -= peaks
+        plain = np.exp(np.maximum(logs, DEEPEST))
+        tempered = plain if self.power == 1 else np.exp(np.maximum(logs * self.power, DEEPEST))
+        return list(map(Likelihood, tempered, plain, peaks[:, 0].tolist()))
