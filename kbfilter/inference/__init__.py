@@ -1,0 +1,1 @@
+"""Run transitions and updates over rows: filtering, smoothing, forecasting and mixing."""

@@ -1,0 +1,80 @@
+"""Forecasts are filtering with nothing observed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, blocks, row_key
+from kbfilter.core.belief import Belief, Grain, Rows
+from kbfilter.core.space import Space
+from kbfilter.inference.ensemble import Ensemble, Progress
+from kbfilter.inference.filtering import Carry, Filter
+from kbfilter.recovery.cloud import Cloud
+from kbfilter.recovery.estimate import AS_IS, Estimate, Pending
+from kbfilter.recovery.series import lightened
+
+
+def forecast_states(ensemble: Ensemble, progress: Progress, rows: Rows) -> list[Estimate]:
+    ensemble, progress = _filters_only(ensemble, progress)
+    parts: list[Estimate] = []
+    held = 0
+    for chunk in blocks(len(rows), 1, 1024):
+        part, progress = ensemble.run(progress, rows[chunk])
+        held += part.bytes
+        parts.append(lightened(part, held))
+    return parts
+
+
+def forecast_observations(
+    ensemble: Ensemble, progress: Progress, rows: Rows, space: Space, seed: int
+) -> list[Estimate]:
+    """By the lead filter alone. A channel that it does not model stays at its training mean."""
+    ensemble, progress = _filters_only(ensemble, progress)
+    grain = Grain(np.full(space.size, 0.005), np.full(space.size, 0.1), 1.0, 2048)
+    clouds = (
+        Cloud(points[None], weights[None], grain)
+        for points, weights in _observed(ensemble.lead, progress.carries[0], rows, seed)
+    )
+    return [
+        Pending((cloud,), np.ones((1, 1)), AS_IS[None], np.zeros(1), space, None, {}).stored()
+        for cloud in clouds
+    ]
+
+
+def _observed(lead: Filter, carry: Carry, rows: Rows, seed: int) -> Iterator[tuple[Array, Array]]:
+    last = None if carry.history is None else carry.history[:, None]
+    for number, step in zip(rows.numbers.tolist(), lead.steps(carry, rows), strict=True):
+        points, weights, _, _ = lead.update.observe(
+            step.predicted, np.random.default_rng(row_key(seed, number))
+        )
+        if lead.innovations:
+            plain, fresh = np.split(points, 2)
+            persistent = fresh + lead.innovations.persistence[:, None] * (np.nan if last is None else last)
+            last = points = np.where(np.isnan(persistent), plain, persistent)
+        yield np.nan_to_num(points), weights
+
+
+def _filters_only(ensemble: Ensemble, progress: Progress) -> tuple[Ensemble, Progress]:
+    """A decoder cannot look ahead. Where it knows most, the filters set off from its last answer."""
+    kept = [k for k, member in enumerate(ensemble.members) if isinstance(member, Filter)]
+    carries = [progress.carries[k] for k in kept]
+    decoded = [
+        (share * carry.trust, carry.belief)
+        for k, (share, carry) in enumerate(zip(ensemble.shares, progress.carries, strict=True))
+        if k not in kept
+    ]
+    if decoded and sum(share for share, _ in decoded) > 0.5:
+        answer: Belief | None = max(decoded, key=lambda pair: pair[0])[1]
+        carries = [
+            replace(carry, belief=ensemble.members[k].transition.start(answer))
+            for k, carry in zip(kept, carries, strict=True)
+        ]  # type: ignore[union-attr]
+    shares = ensemble.shares[kept]
+    fewer = replace(
+        ensemble,
+        members=tuple(ensemble.members[k] for k in kept),
+        shares=shares / shares.sum(),
+        widths=ensemble.widths[kept],
+    )
+    return fewer, replace(progress, carries=tuple(carries))

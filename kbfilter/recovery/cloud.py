@@ -1,0 +1,109 @@
+"""One filter's embeddings over a stretch of rows, and the density that each one stands for."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, blocks
+from kbfilter.core.belief import Grain
+from kbfilter.core.mixture import Mixture
+from kbfilter.core.pooling import pool_atoms
+from kbfilter.core.space import wrap
+from kbfilter.recovery.repair import repair
+
+
+@dataclass(frozen=True)
+class Cloud:
+    points: Array  # (step, coordinate, atom), or (1, coordinate, atom) where the atoms are fixed
+    weights: Array  # (step, atom), summing to 1; only fixed atoms may have negative ones
+    grain: Grain
+    density: Mixture | None = None  # where it is known already, and the atoms were drawn from it
+
+    @classmethod
+    def of(cls, density: Mixture) -> "Cloud":
+        """Atoms with the density's own mean and covariance: a cross about each component."""
+        size = density.size
+        cross = np.sqrt(size) * np.c_[np.eye(size), -np.eye(size)]
+        points = (density.means[..., None] + density.roots @ cross).transpose(0, 2, 1, 3)
+        weights = np.repeat(density.weights, 2 * size, 1) / (2 * size)
+        return cls(
+            points.reshape(len(density), size, -1),
+            weights,
+            Grain(np.ones(size), np.ones(size), 1, 1),
+            density,
+        )
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __getitem__(self, steps: slice | Array) -> "Cloud":
+        points = self.points[steps] if len(self.points) > 1 else self.points
+        density = None if self.density is None else self.density[steps]
+        return replace(self, points=points, weights=self.weights[steps], density=density)
+
+    @cached_property
+    def valid_weights(self) -> Array:
+        if self.weights.min(initial=0) >= 0:
+            return self.weights
+        parts = blocks(len(self), 4 * self.weights.shape[1])
+        return np.concatenate([repair(self.points[0], self.weights[rows]) for rows in parts])
+
+    @property
+    def repaired_mass(self) -> Array:
+        return np.asarray(np.maximum(-self.weights, 0).sum(1))
+
+    def mean(self, angles: Array | None = None) -> Array:
+        """(step, coordinate), with the mean direction for any `angles`."""
+        if angles is not None and angles.any():
+            cosine, sine = (
+                replace(self, points=wave(self.points), weights=self.valid_weights).mean()
+                for wave in (np.cos, np.sin)
+            )
+            return np.where(angles, np.arctan2(sine, cosine), self.mean())
+        weights = self.valid_weights
+        sums = (
+            weights @ self.points[0].T
+            if len(self.points) == 1
+            else (self.points @ weights[..., None])[..., 0]
+        )
+        return np.asarray(sums / weights.sum(1, keepdims=True), float)
+
+    def recover(self, angles: Array, most_components: int, most_atoms: int | None = None) -> Mixture:
+        if self.density is not None:
+            return self.density
+        blur, fallback, sharpness, usual_atoms = self.grain
+        points, weights = thin(self.points, self.valid_weights, most_atoms or usual_atoms)
+        if angles.any():
+            # Cut each circle opposite its mean direction, and pool on the line that results.
+            points = np.array(np.broadcast_to(points, (len(self), *points.shape[1:])))
+            turns = points[:, angles]
+            middle = np.arctan2(np.sin(turns) @ weights[..., None], np.cos(turns) @ weights[..., None])
+            points[:, angles] = middle + wrap(turns - middle)
+        pooled = pool_atoms(
+            points, weights, blur=blur, fallback=fallback, sharpness=sharpness, most=most_components
+        )
+        drift = np.where(angles, 0, self.mean() - pooled.mean())  # thinning must not move the mean
+        return replace(pooled, means=pooled.means + drift[:, None])
+
+
+def thin(points: Array, weights: Array, count: int) -> tuple[Array, Array]:
+    """At most `count` atoms a step that stand for the same embedding, signs included.
+
+    Atoms are kept in proportion to a power of their weight below 1, so that light modes survive.
+    """
+    steps, atoms = weights.shape
+    if atoms <= count:
+        return points, weights
+    size = np.sqrt(abs(weights))
+    size *= np.sqrt(size)
+    edges = size.cumsum(1, dtype=float)
+    ticks = np.diff((edges * (count / edges[:, -1:]) + 0.5).astype(np.intp), axis=1, prepend=0)
+    step, atom = np.nonzero(ticks)
+    slot = np.arange(len(step)) - step.searchsorted(step)
+    # An atom that was sure to be kept keeps its weight exactly.
+    chance = np.minimum(size[step, atom] * count / edges[step, -1], 1)
+    chosen, kept = np.zeros((steps, count), np.intp), np.zeros((steps, count))
+    chosen[step, slot], kept[step, slot] = atom, weights[step, atom] / chance
+    totals = kept.sum(1, keepdims=True)
+    return np.take_along_axis(points, chosen[:, None], 2), kept / np.where(totals > 0, totals, 1)

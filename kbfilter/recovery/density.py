@@ -1,0 +1,146 @@
+"""A mixture folded into the state space: wrapped round angles, and reflected off bounds.
+
+Folding moves mass and never loses it, so the result has mass 1 exactly where the state can be. Its density
+is the sum of the mixture's mirror images, and its samples are the mixture's samples, folded.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from kbfilter.core.arrays import Array, blocks
+from kbfilter.core.mixture import Mixture, blend, sobol
+from kbfilter.core.space import TURN, Space, wrap
+
+NEGLIGIBLE = 1e-8
+
+
+@dataclass(frozen=True)
+class Chart:
+    """The density as a sum of Gaussians, valid between `low` and `high` (step, coordinate)."""
+
+    images: Mixture
+    low: Array
+    high: Array
+
+    def __getitem__(self, steps: slice | Array) -> "Chart":
+        return Chart(self.images[steps], self.low[steps], self.high[steps])
+
+
+@dataclass(frozen=True)
+class Density:
+    unfolded: Mixture
+    space: Space
+
+    def __len__(self) -> int:
+        return len(self.unfolded)
+
+    def __getitem__(self, steps: slice | Array) -> "Density":
+        return Density(self.unfolded[steps], self.space)
+
+    def marginal(self, coordinates: Array) -> "Density":
+        return Density(self.unfolded.marginal(coordinates), self.space.select(coordinates))
+
+    @cached_property
+    def mixture(self) -> Mixture:
+        """No component is wider than half its range, so that a few images suffice."""
+        if self.space.is_flat:
+            return self.unfolded
+        widest = np.where(self.space.angles, TURN, self.space.high - self.space.low) / 2
+        shrink = np.minimum(widest / self.unfolded.spreads, 1)
+        return replace(
+            self.unfolded, covariances=self.unfolded.covariances * shrink[..., None] * shrink[..., None, :]
+        )
+
+    @cached_property
+    def resultant(self) -> Array:
+        """E exp(i x) (step, coordinate). Its angle is the mean direction; it is short where there is none."""
+        mixture = self.mixture
+        return np.asarray(
+            np.einsum("tk,tkd->td", mixture.weights, np.exp(1j * mixture.means - mixture.spreads**2 / 2))
+        )
+
+    @cached_property
+    def chart(self) -> Chart:
+        """With each circle cut opposite its mean direction."""
+        return self.chart_around(np.angle(self.resultant) if self.space.angles.any() else np.zeros(1))
+
+    def chart_around(self, middle: Array) -> Chart:
+        space, images = self.space, self.mixture
+        shape = (len(self), space.size)
+        middle = np.broadcast_to(middle, shape)
+        low, high = (
+            np.where(space.angles, middle - np.pi, space.low),
+            np.where(space.angles, middle + np.pi, space.high),
+        )
+        if space.angles.any():
+            images = replace(
+                images,
+                means=np.where(
+                    space.angles, middle[:, None] + wrap(images.means - middle[:, None]), images.means
+                ),
+            )
+        for j in np.flatnonzero(space.angles | np.isfinite(space.low) | np.isfinite(space.high)):
+            mirrors = [_image(images, j, sign, shift, low, high) for sign, shift in _mirrors(space, j)]
+            images = blend([images, *mirrors], np.ones((1, 1 + len(mirrors))))
+        return Chart(images, low, high)
+
+    def log_density(self, points: Array) -> Array:
+        """(step, point) at `points` (step or 1, point, coordinate); NaN at a point that has one."""
+        chart, space, count = self.chart, self.space, points.shape[1]
+        points = np.broadcast_to(points, (len(self), count, space.size))
+        logs, cost = np.empty((len(self), count)), chart.images.components * space.size
+        for rows in blocks(len(self), cost * count, cells=200_000):
+            images = chart.images[rows]
+            for some in blocks(count, cost, cells=200_000):
+                at = points[rows, some]
+                if space.angles.any():
+                    at = np.where(
+                        space.angles,
+                        chart.low[rows, None].clip(-9)
+                        + np.pi
+                        + wrap(at - chart.low[rows, None].clip(-9) - np.pi),
+                        at,
+                    )
+                logs[rows, some] = images.log_density(at)
+        if not space.is_flat:
+            logs[~space.contains(points) & ~np.isnan(logs)] = -np.inf
+        return logs
+
+    def draw(self, uniforms: Array) -> Array:
+        return self.space.fold(self.mixture.draw(uniforms))
+
+    def quadrature(self, count: int) -> Array:
+        """Equally weighted quasi-random points (step, count, coordinate)."""
+        return self.space.fold(self.mixture.quadrature(count))
+
+    def stratified(self, count: int) -> tuple[Array, Array]:
+        """Unfolded points (step, component × count, coordinate) and their weights.
+
+        Every component gets its own points, with exactly its mean and covariance.
+        """
+        mixture = self.mixture
+        half = ndtri(sobol(count // 2, mixture.size))
+        noise = np.r_[half, -half] @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
+        points = mixture.means[:, :, None] + noise @ mixture.roots.mT
+        return points.reshape(len(self), -1, mixture.size), np.repeat(mixture.weights, count, 1) / count
+
+
+def _mirrors(space: Space, j: int) -> list[tuple[int, float]]:
+    """The maps x → sign · x + shift whose images fold onto coordinate j."""
+    if space.angles[j]:
+        return [(1, turns * TURN) for turns in (-2, -1, 1, 2)]
+    low, high = space.low[j], space.high[j]
+    mirrors = [(-1, 2 * low), (-1, 2 * high), (1, 2 * (high - low)), (1, 2 * (low - high))]
+    return [(sign, shift) for sign, shift in mirrors if np.isfinite(shift)]
+
+
+def _image(mixture: Mixture, j: int, sign: int, shift: float, low: Array, high: Array) -> Mixture:
+    is_j = np.arange(mixture.size) == j
+    signs = np.where(is_j, sign, 1)
+    means, spread = mixture.means * signs + shift * is_j, mixture.spreads[..., j]
+    inside = ndtr((high[:, [j]] - means[..., j]) / spread) - ndtr((low[:, [j]] - means[..., j]) / spread)
+    weights = np.where(mixture.weights * inside > NEGLIGIBLE, mixture.weights, 0)
+    return Mixture(weights, means, mixture.covariances * np.outer(signs, signs))

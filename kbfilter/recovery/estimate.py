@@ -1,0 +1,185 @@
+"""A stretch of posterior, either still as the filters' embeddings or in the form that is stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from kbfilter.core.arrays import Array, effective_count, pad_to, scattered
+from kbfilter.core.belief import RESTART
+from kbfilter.core.mixture import Mixture, blend, chain
+from kbfilter.core.space import Space, lift
+from kbfilter.recovery.cloud import Cloud, thin
+
+WIDTHS = np.array([0.7, 1.0, 1.4, 2.0, 4.0])
+AS_IS = np.r_[WIDTHS == 1, 0.0]
+"""Shares of each width, and last of a density as broad as the training states."""
+
+MIXTURE_BYTES = 5000
+ATOM_BYTES = 2500
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where the training states lie."""
+
+    states: Array  # (example, coordinate)
+    angles: Array
+    covariance: Array
+    reach: float  # no part of the training runs lay much further than this from the rest
+
+    @classmethod
+    def around(cls, states: Array, angles: Array, folds: Array) -> "Region":
+        kept = scattered(len(states), 2000)
+        states, folds = states[kept], folds[kept]
+        lifted = lift(states.T, angles).T
+        gaps = [
+            KDTree(lifted[folds != k]).query(lifted[folds == k])[0]
+            for k in np.unique(folds)
+            if (folds != k).any()
+        ]
+        reach = max(float(np.quantile(np.concatenate(gaps), 0.99)) if gaps else 0.0, 0.25)
+        covariance = np.atleast_2d(np.cov(states.T)) + 1e-10 * np.eye(len(angles))
+        return cls(states, angles, covariance, min(1.5 * reach, np.sqrt(len(angles))))
+
+    def mass_outside(self, mixture: Mixture) -> Array:
+        used = mixture.weights > 1e-4
+        distances = self._tree.query(lift(mixture.means[used].T, self.angles).T)[0]
+        return np.bincount(
+            np.nonzero(used)[0], mixture.weights[used] * (distances > self.reach), len(mixture)
+        )
+
+    @cached_property
+    def _tree(self) -> KDTree:
+        return KDTree(lift(self.states.T, self.angles).T)
+
+
+def broadened(mixture: Mixture, covariance: Array) -> Mixture:
+    """One broad component about the same mean."""
+    steps = len(mixture)
+    return Mixture(np.ones((steps, 1)), mixture.mean()[:, None], np.tile(2 * covariance, (steps, 1, 1, 1)))
+
+
+def widened(mixture: Mixture, covariance: Array, wanted: Array) -> list[Mixture]:
+    """The `wanted` ones of a density's variants: one for each width, then a broad one. None moves the mean."""
+    variants = [replace(mixture, covariances=mixture.covariances * width**2) for width in WIDTHS[wanted[:-1]]]
+    return [*variants, broadened(mixture, covariance)] if wanted[-1] else variants
+
+
+@dataclass(frozen=True)
+class Stored:
+    mixture: Mixture
+    atoms: Array  # (step, coordinate, atom)
+    atom_weights: Array  # (step, atom)
+    diagnostics: dict[str, Array]
+
+    def __len__(self) -> int:
+        return len(self.mixture)
+
+    def __getitem__(self, steps: Array) -> "Stored":
+        diagnostics = {name: values[steps] for name, values in self.diagnostics.items()}
+        return Stored(self.mixture[steps], self.atoms[steps], self.atom_weights[steps], diagnostics)
+
+    def mean(self) -> Array:
+        return self.mixture.mean()
+
+    def embeddings(self) -> tuple[Array, Array]:
+        return self.atoms, self.atom_weights
+
+    def stored(self) -> "Stored":
+        return self
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The members' embeddings. A density is recovered from them only when one is asked for."""
+
+    clouds: tuple[Cloud, ...]
+    shares: Array  # (step, member)
+    widths: Array  # (member, variant); see AS_IS
+    lost: Array  # (step,) the share given to a broad density, as the observations stop fitting
+    space: Space
+    region: Region | None  # None for embeddings from elsewhere
+    recorded: dict[str, Array]  # diagnostics taken while filtering
+
+    def __len__(self) -> int:
+        return len(self.shares)
+
+    def __getitem__(self, steps: Array) -> "Pending":
+        recorded = {name: values[steps] for name, values in self.recorded.items()}
+        clouds = tuple(cloud[steps] for cloud in self.clouds)
+        part = replace(
+            self, clouds=clouds, shares=self.shares[steps], lost=self.lost[steps], recorded=recorded
+        )
+        if "mixture" in self.__dict__:
+            part.__dict__["mixture"] = self.mixture[steps]
+        return part
+
+    @property
+    def bytes(self) -> int:
+        return sum(cloud.points.nbytes + cloud.weights.nbytes for cloud in self.clouds)
+
+    def mean(self) -> Array:
+        return np.asarray(sum(self.shares[:, [k]] * cloud.mean() for k, cloud in enumerate(self.clouds)))
+
+    @cached_property
+    def mixture(self) -> Mixture:
+        size = self.space.size
+        room = max(MIXTURE_BYTES // (8 * (1 + size + size**2)), 4)
+        if self.region is None:
+            return self.clouds[0].recover(self.space.angles, min(room, 32))
+        variants, shares = [], []
+        for cloud, member_share, widths in zip(self.clouds, self.shares.T, self.widths, strict=True):
+            variants += widened(
+                cloud.recover(self.space.angles, min(room - 1, 10)), self.region.covariance, widths > 0
+            )
+            shares.append(np.outer(member_share, widths[widths > 0]))
+        body = blend(variants, np.hstack(shares)).reduced(room - 1)
+        floor = np.maximum(self.lost, RESTART)
+        return blend([body, broadened(body, self.region.covariance)], np.c_[1 - floor, floor])
+
+    @cached_property
+    def diagnostics(self) -> dict[str, Array]:
+        def averaged(values: list[Array]) -> Array:
+            return np.asarray((self.shares * np.transpose(values)).sum(1))
+
+        found = {
+            "effective_atoms": averaged([effective_count(cloud.valid_weights) for cloud in self.clouds]),
+            "repaired_mass": averaged([cloud.repaired_mass for cloud in self.clouds]),
+        }
+        if self.region is not None:
+            found["outside_training"] = self.region.mass_outside(self.mixture) > 0.5
+        return found | self.recorded
+
+    def embeddings(self) -> tuple[Array, Array]:
+        """Every member's atoms (step, coordinate, atom) with their weights, signs and all."""
+        points = [
+            np.broadcast_to(cloud.points, (len(self), *cloud.points.shape[1:])) for cloud in self.clouds
+        ]
+        weights = [cloud.weights * self.shares[:, [k]] for k, cloud in enumerate(self.clouds)]
+        return np.concatenate(points, 2), np.concatenate(weights, 1)
+
+    def stored(self) -> Stored:
+        count = ATOM_BYTES // (4 * (self.space.size + 1))
+        thinned = [
+            thin(*self[rows].embeddings(), count)
+            for rows in np.array_split(np.arange(len(self)), 1 + len(self) // 256)
+        ]
+        atoms, weights = (np.concatenate(column, dtype=np.float32) for column in zip(*thinned, strict=True))
+        return Stored(self.mixture, atoms, weights, self.diagnostics)
+
+
+Estimate = Pending | Stored
+
+
+def joined(parts: Sequence[Estimate]) -> Stored:
+    stored = [part.stored() for part in parts]
+    count = max(part.atom_weights.shape[1] for part in stored)
+    return Stored(
+        chain([part.mixture for part in stored]),
+        np.concatenate([pad_to(part.atoms, count, 2) for part in stored]),
+        np.concatenate([pad_to(part.atom_weights, count, 1, 0.0) for part in stored]),
+        {name: np.concatenate([part.diagnostics[name] for part in stored]) for name in stored[0].diagnostics},
+    )

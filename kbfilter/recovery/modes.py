@@ -1,0 +1,133 @@
+"""Peaks of a density, and the level above which it holds a given mass."""
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, blocks, pad_to
+from kbfilter.recovery.density import Chart, Density
+
+MAP_STARTS = 6
+LEVEL_POINTS = 4096
+LEAST_MASS = 1e-3
+
+
+def climb(chart: Chart, starts: Array, tolerance: float, most_steps: int) -> Array:
+    """Move `starts` (step, start, coordinate) uphill, by the mean shift for unequal covariances."""
+    images, size = chart.images, starts.shape[2]
+    precisions = images.whiteners.mT @ images.whiteners
+    pulls = np.concatenate([precisions, precisions @ images.means[..., None]], 3).reshape(
+        *images.weights.shape, -1
+    )
+    points, rows = starts.copy(), np.arange(len(starts))
+    for _ in range(most_steps):
+        terms = images[rows].log_terms(points[rows])
+        pull = (np.exp(terms - terms.max(1, keepdims=True)).mT @ pulls[rows]).reshape(
+            len(rows), -1, size, size + 1
+        )
+        moved = np.linalg.solve(pull[..., :size], pull[..., size:])[..., 0].clip(
+            chart.low[rows, None], chart.high[rows, None]
+        )
+        stride = moved - points[rows]
+        points[rows] = moved
+        rise = np.einsum("tsd,tsde,tse->ts", stride, pull[..., :size], stride)
+        if not len(rows := rows[rise.max(1) > tolerance**2]):
+            break
+    return points
+
+
+def highest_peak(density: Density) -> Array:
+    """The global MAP (step, coordinate), climbed from the highest few distinct component means."""
+    peaks = []
+    for rows in blocks(len(density), density.mixture.components**2 * density.space.size, cells=500_000):
+        part = density[rows]
+        starts = _component_means(part)
+        heights = np.where(part.mixture.weights > 0, part.log_density(starts), -np.inf)
+        order = np.argsort(-heights, 1)
+        ranked = np.take_along_axis(heights, order, 1)
+        is_copy = np.c_[np.zeros(len(part), bool), ranked[:, 1:] == ranked[:, :-1]] | np.isinf(ranked)
+        order = np.where(is_copy, order[:, :1], order)
+        best = np.take_along_axis(
+            order,
+            is_copy.argsort(1, kind="stable")[:, : min(MAP_STARTS, (~is_copy).sum(1).max(initial=1))],
+            1,
+        )
+        tops = climb(part.chart, np.take_along_axis(starts, best[..., None], 1), 2e-3, 200)
+        peaks.append(tops[np.arange(len(part)), part.log_density(tops).argmax(1)])
+    return density.space.fold(np.concatenate(peaks))
+
+
+def modes(density: Density) -> tuple[Array, Array]:
+    """Locations (step, mode, coordinate) and masses (step, mode), heaviest first; NaN and 0 pad the rest.
+
+    A mode's mass is that of the components whose means climb to it.
+    """
+    found = [
+        _modes(density[rows])
+        for rows in blocks(len(density), density.mixture.components**3 * density.space.size)
+    ]
+    count = max(masses.shape[1] for _, masses in found)
+    places = np.concatenate([pad_to(places, count, 1, np.nan) for places, _ in found])
+    return places, np.concatenate([pad_to(masses, count, 1, 0.0) for _, masses in found])
+
+
+def _modes(density: Density) -> tuple[Array, Array]:
+    space, weights = density.space, density.mixture.weights
+    steps, count = weights.shape
+    tops = space.fold(climb(density.chart, _component_means(density), 1e-4, 2000))
+    heights = density.log_density(tops)
+    # Two climbs share a mode when no valley lies between them.
+    gaps, is_joined = space.difference(tops[:, None], tops[:, :, None]), np.ones((steps, count, count), bool)
+    for fraction in (0.1, 0.3, 0.5, 0.7, 0.9):
+        between = density.log_density((tops[:, :, None] + fraction * gaps).reshape(steps, -1, space.size))
+        is_joined &= (
+            between.reshape(steps, count, count) > np.minimum(heights[:, None], heights[:, :, None]) - 0.02
+        )
+    leader = np.where(is_joined & (weights > 0)[:, None], heights[:, None], -np.inf).argmax(2)
+    for _ in range(4):
+        leader = np.take_along_axis(leader, leader, 1)
+    masses = np.einsum("tk,tkm->tm", weights, leader[..., None] == np.arange(count))
+    masses[masses < LEAST_MASS] = 0
+    order = np.argsort(-masses, 1)[:, : (masses > 0).sum(1).max(initial=1)]
+    masses = np.take_along_axis(masses, order, 1)
+    return np.where(masses[..., None] > 0, np.take_along_axis(tops, order[..., None], 1), np.nan), masses
+
+
+def _component_means(density: Density) -> Array:
+    chart, angles = density.chart, density.space.angles
+    cut = np.where(angles, chart.low, 0)[:, None]
+    means = density.mixture.means
+    return np.where(angles, cut + (means - cut) % (2 * np.pi), means).clip(
+        chart.low[:, None], chart.high[:, None]
+    )
+
+
+def log_level(density: Density, mass: float) -> Array:
+    """The log density (step,) above which `mass` lies: the edge of the highest-density region."""
+    parts = (density[rows] for rows in blocks(len(density), LEVEL_POINTS * density.space.size**2))
+    return np.concatenate(
+        [np.quantile(part.log_density(part.quadrature(LEVEL_POINTS)), 1 - mass, axis=1) for part in parts]
+    )
+
+
+def pieces(density: Density, levels: Array) -> Array:
+    """Where a one-dimensional log density is above `levels`, as intervals (step, piece, 2), in order; NaN pads the rest."""
+    found = []
+    for rows in blocks(len(density), density.mixture.components * 100):
+        part = density[rows]
+        level, chart = levels[rows, None], part.chart
+        ticks = (chart.images.means + chart.images.spreads * np.linspace(-6, 6, 49)).reshape(len(part), -1)
+        ticks = np.sort(ticks.clip(chart.low, chart.high), 1)
+        ticks = np.c_[ticks[:, :1], ticks, ticks[:, -1:]]
+        is_in = part.log_density(ticks[..., None]) > level
+        is_in[:, [0, -1]] = False
+        step, tick = np.nonzero(np.diff(is_in))
+        left, right, starts_in, each = ticks[step, tick], ticks[step, tick + 1], is_in[step, tick], part[step]
+        for _ in range(24):
+            middle = (left + right) / 2
+            is_left = (each.log_density(middle[:, None, None]) > level[step])[:, 0] == starts_in
+            left, right = np.where(is_left, middle, left), np.where(is_left, right, middle)
+        slot = np.arange(len(step)) - step.searchsorted(step)
+        ends = np.full((len(part), slot.max(initial=1) + 1), np.nan)
+        ends[step, slot] = left
+        found.append(ends.reshape(len(part), -1, 2))
+    count = max(ends.shape[1] for ends in found)
+    return np.concatenate([pad_to(ends, count, 1, np.nan) for ends in found])

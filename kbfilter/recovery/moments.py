@@ -1,0 +1,79 @@
+"""Expectations under a density, in standard units.
+
+An angle's mean is its mean direction, and its other moments are those of the short way round from there.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, blocks
+from kbfilter.core.mixture import Mixture
+from kbfilter.recovery.density import Density
+
+POINTS = 512
+
+
+def expect(density: Density, function: Callable[[Array, slice], Array], count: int = POINTS) -> Array:
+    """By quadrature. `function` maps points (step, point, coordinate), and which steps, to (step, point, ...)."""
+    results = []
+    for rows in blocks(len(density), density.mixture.components * count * density.space.size**2):
+        points, weights = density[rows].stratified(count)
+        results.append(np.einsum("tp,tp...->t...", weights, function(density.space.fold(points), rows)))
+    return np.concatenate(results)
+
+
+def mean(density: Density) -> Array:
+    space = density.space
+    is_bounded = np.isfinite(space.low).any() or np.isfinite(space.high).any()
+    linear = expect(density, lambda points, _: points) if is_bounded else density.mixture.mean()
+    return np.where(space.angles, np.angle(density.resultant), linear) if space.angles.any() else linear
+
+
+def covariance(density: Density) -> Array:
+    if density.space.is_flat:
+        return density.mixture.covariance()
+    centre = mean(density)
+
+    def products(points: Array, rows: slice) -> Array:
+        gaps = density.space.difference(points, centre[rows, None])
+        return np.asarray(gaps[..., None] * gaps[..., None, :])
+
+    return expect(density, products)
+
+
+def moment(density: Density, orders: Array, about: Array) -> Array:
+    """E Π (x_j − about_j)^order_j (step,), where `about` is (step, coordinate)."""
+    if density.space.is_flat:
+        return _gaussian_moment(density.mixture, tuple(orders.tolist()), about)
+    centre = mean(density)
+
+    def power(points: Array, rows: slice) -> Array:
+        gaps = density.space.difference(points, centre[rows, None]) + (centre - about)[rows, None]
+        return np.asarray((gaps**orders).prod(-1))
+
+    return expect(density, power, 4 * POINTS)
+
+
+def _gaussian_moment(mixture: Mixture, orders: tuple[int, ...], about: Array) -> Array:
+    """Exactly, by Stein's identity: E x_j f(x) = μ_j E f + Σ_k C_jk E ∂_k f."""
+    means = mixture.means - about[:, None]
+
+    def lowered(powers: tuple[int, ...], j: int) -> tuple[int, ...]:
+        return (*powers[:j], powers[j] - 1, *powers[j + 1 :])
+
+    @cache
+    def raw(powers: tuple[int, ...]) -> Array:
+        if not any(powers):
+            return np.ones_like(mixture.weights)
+        j = int(np.argmax(powers))
+        rest = lowered(powers, j)
+        slopes = (mixture.covariances[..., j, k] * n * raw(lowered(rest, k)) for k, n in enumerate(rest) if n)
+        return np.asarray(sum(slopes, means[..., j] * raw(rest)))
+
+    return np.asarray((mixture.weights * raw(orders)).sum(1))
+
+
+def entropy(density: Density) -> Array:
+    return expect(density, lambda points, rows: -density[rows].log_density(points), 256)

@@ -1,0 +1,43 @@
+"""How well densities match the truth, row by row, in the user's units."""
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, blocks
+from kbfilter.core.space import TURN
+from kbfilter.recovery import boxes, moments
+from kbfilter.recovery.density import Density
+
+ENERGY_POINTS = 256
+
+
+def row_scores(density: Density, truth: Array, levels: Array) -> dict[str, Array]:
+    """`truth` is (step, coordinate) in standard units. `covered` and `volume` are (step, level)."""
+    space = density.space
+    ends = np.stack([boxes.box(density, level)[0] for level in levels], 1)
+    above = truth[:, None] - ends[..., 0]
+    above, widths = np.where(space.angles, above % TURN, above), np.diff(ends)[..., 0]
+    return {
+        "error": np.linalg.norm(space.difference(moments.mean(density), truth) * space.scale, axis=1),
+        "nll": space.log_volume - density.log_density(truth[:, None])[:, 0],
+        "energy_score": _energy_score(density, truth),
+        "covered": ((above >= 0) & (above <= widths)).all(2),
+        "volume": (widths * space.scale).prod(2),
+        "pit": boxes.marginal_cdf(density, truth),
+    }
+
+
+def _energy_score(density: Density, truth: Array) -> Array:
+    """E|X − x| − E|X − X′| / 2, which in one dimension is the CRPS."""
+    space, scores = density.space, []
+    partners = np.random.default_rng(0).permutation(ENERGY_POINTS)
+    for rows in blocks(len(density), ENERGY_POINTS * (density.mixture.components + space.size**2)):
+        points = density[rows].quadrature(ENERGY_POINTS)
+        others = (
+            truth[rows, None],
+            *(points[:, np.roll(partners, k)[np.argsort(partners)]] for k in (1, 2, 3, 4)),
+        )
+        miss, *spreads = (
+            np.linalg.norm(space.difference(points, other) * space.scale, axis=2).mean(1) for other in others
+        )
+        scores.append(miss - np.mean(spreads, 0) / 2)
+    return np.concatenate(scores)

@@ -1,0 +1,64 @@
+"""A whole result's steps, kept as the stretches that they were computed in."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from kbfilter.core.arrays import Array
+from kbfilter.core.mixture import chain
+from kbfilter.core.space import Space
+from kbfilter.recovery import moments
+from kbfilter.recovery.density import Density
+from kbfilter.recovery.estimate import Estimate, Pending, Stored, joined
+
+
+class Series:
+    def __init__(self, parts: Sequence[Estimate], space: Space) -> None:
+        self.parts, self.space = tuple(parts), space
+
+    @cached_property
+    def density(self) -> Density:
+        return Density(chain([part.mixture for part in self.parts]), self.space)
+
+    @cached_property
+    def diagnostics(self) -> dict[str, Array]:
+        return {
+            name: np.concatenate([part.diagnostics[name] for part in self.parts])
+            for name in self.parts[0].diagnostics
+        }
+
+    def mean(self) -> Array:
+        """Recovery keeps the mean, so only angles and bounds need a density for it."""
+        if not self.space.is_flat:
+            return moments.mean(self.density)
+        return np.concatenate([part.mean() for part in self.parts])
+
+    def take(self, steps: Array) -> "Series":
+        ends = np.cumsum([len(part) for part in self.parts])
+        owners = ends.searchsorted(steps, side="right")
+        runs = [
+            run for run in np.split(np.arange(len(steps)), np.flatnonzero(np.diff(owners)) + 1) if len(run)
+        ]
+        parts = [
+            self.parts[k][steps[run] - ends[k] + len(self.parts[k])] for run in runs for k in [owners[run[0]]]
+        ]
+        return Series(parts or [self.parts[0][steps]], self.space)
+
+    def stored(self) -> Stored:
+        return joined(self.parts)
+
+    def marginal(self, coordinates: Array) -> "Series":
+        whole = self.stored()
+        part = Stored(
+            whole.mixture.marginal(coordinates),
+            whole.atoms[:, coordinates],
+            whole.atom_weights,
+            whole.diagnostics,
+        )
+        return Series([part], self.space.select(coordinates))
+
+
+def lightened(part: Pending, held_bytes: int) -> Estimate:
+    """Once a result is large, its embeddings give way to the stored form wherever that is smaller."""
+    return part.stored() if held_bytes > 400e6 and part.bytes > 6000 * len(part) else part

@@ -1,0 +1,116 @@
+"""Build filters from a learned motion and a learned sensor density."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from kbfilter.core.arrays import Array
+from kbfilter.inference.filtering import Filter
+from kbfilter.learning.examples import Examples
+from kbfilter.learning.history import Innovations
+from kbfilter.learning.motion import LearnedMotion, Motion
+from kbfilter.learning.sensor import SensorBank
+from kbfilter.transitions.analogue import Analogues
+from kbfilter.transitions.lattice import Lattice
+from kbfilter.transitions.moving import MovingAtoms
+from kbfilter.tuning.clues import Clues
+from kbfilter.tuning.settings import Settings
+from kbfilter.tuning.trials import Trial, Trials
+from kbfilter.updates.density import DensityUpdate
+
+Memory = tuple[float, ...]
+RESOLVED = 2.5  # effective atoms per coordinate at which a lattice's error stops mattering
+
+
+@dataclass
+class Workshop:
+    """Fits each motion and sensor once, however many candidates use it."""
+
+    trials: Trials
+    settings: Settings
+    _motions: dict[tuple[Memory, bool], Motion] = field(default_factory=dict)
+    _sensors: dict[tuple[Memory, bool, bool], SensorBank] = field(default_factory=dict)
+    _states: dict[tuple[Memory, bool, bool], Examples] = field(default_factory=dict)
+
+    @cached_property
+    def clues(self) -> Clues:
+        return Clues.find(self.trials.examples, self.motion(()), self.sensor(()))
+
+    def examples(self, memory: Memory, controlled: bool = False, ahead: bool = False) -> Examples:
+        if (key := (memory, controlled, ahead)) not in self._states:
+            self._states[key] = self.trials.examples.remembering(*key)
+        return self._states[key]
+
+    def motion(self, memory: Memory, controlled: bool = False) -> Motion:
+        if (key := (memory, controlled)) not in self._motions:
+            self._motions[key] = self.settings.motion or LearnedMotion.fit(self.examples(*key))
+        return self._motions[key]
+
+    def sensor(self, memory: Memory, controlled: bool = False, ahead: bool = False) -> SensorBank:
+        if (key := (memory, controlled, ahead)) not in self._sensors:
+            self._sensors[key] = self.settings.sensor or SensorBank.fit(self.examples(*key))
+        return self._sensors[key]
+
+    def plain(self, power: float) -> Trial:
+        """With no memory: on a lattice where one resolves the posterior, and otherwise with moving atoms."""
+        examples, motion, size = self.trials.examples, self.motion(()), self.trials.examples.space.size
+        is_simple = size <= 2 and examples.space.is_flat and not self.settings.atoms
+        if (
+            is_simple
+            and isinstance(motion, LearnedMotion)
+            and not examples.drives(examples.arrivals).shape[1]
+        ):
+            beyond = self._moving_atoms((), False, 512)
+            spacing = motion.finest_spread(beyond.usual_states) * (0.4 if size == 1 else 1.3)
+            for _ in range(3):
+                if not (lattice := Lattice.covering(motion, beyond, spacing)):
+                    break
+                member = Filter(lattice, DensityUpdate(self.sensor(()), power, lattice.atoms), size)
+                trial = self.trials.run(
+                    _named(f"residual, lattice of {lattice.atoms.shape[1]}", (), power), member
+                )
+                if (resolution := trial.effective_atoms ** (1 / size)) >= RESOLVED:
+                    return trial
+                spacing = spacing * max(resolution - 0.3, 0.8) / RESOLVED * (1.1 if size == 2 else 0.7)
+        return self.moving((), power)
+
+    def moving(self, memory: Memory, power: float, controlled: bool = False, whitened: bool = False) -> Trial:
+        size, sensor, innovations = self.trials.examples.space.size, self.sensor(memory, controlled), None
+        atoms = self._moving_atoms(memory, controlled, self.settings.atoms or (1024 if size <= 2 else 2048))
+        if whitened:
+            innovations = Innovations(self.clues.persistence)
+            sensor = sensor.with_innovations(self.examples(memory, controlled), innovations)
+        name = (
+            f"residual, {atoms.count} moving atoms"
+            + ", sensor sees controls" * controlled
+            + ", whitened" * whitened
+        )
+        return self.trials.run(
+            _named(name, memory, power), Filter(atoms, DensityUpdate(sensor, power), size, innovations)
+        )
+
+    def analogue(self, memory: Memory, ahead: bool, neighbours: int, power: float) -> Trial:
+        examples = self.examples(memory, False, ahead)
+        atoms = Analogues.fit(examples, neighbours, self.settings.atoms)
+        update = DensityUpdate(self.sensor(memory, False, ahead), power, atoms.atoms)
+        name = _named(f"analogue, {neighbours} neighbours" + ", sensor leads" * ahead, memory, power)
+        return self.trials.run(name, Filter(atoms, update, examples.space.size))
+
+    def tempered(self, trial: Trial, power: float) -> Trial:
+        member = trial.member
+        assert isinstance(member, Filter) and isinstance(member.update, DensityUpdate)
+        name = _named(trial.name.split(", power")[0], (), power)
+        return self.trials.run(name, replace(member, update=replace(member.update, power=power)))
+
+    def _moving_atoms(self, memory: Memory, controlled: bool, count: int) -> MovingAtoms:
+        examples = self.examples(memory, controlled)
+        states: Array = examples.states[examples.known]
+        return MovingAtoms.around(
+            states, self.motion(memory, controlled), examples.space, count, self.settings.seed
+        )
+
+
+def _named(kind: str, memory: Memory, power: float) -> str:
+    rates = "/".join(f"{rate:g}" for rate in np.atleast_1d(memory))
+    return kind + f", memory {rates}" * bool(memory) + f", power {power:g}" * (power != 1)

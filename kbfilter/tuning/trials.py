@@ -1,0 +1,142 @@
+"""Run a candidate over blocks of training rows that it has not learned from, and score its densities."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, effective_count, evenly
+from kbfilter.core.belief import RESTART, Rows
+from kbfilter.core.mixture import chain
+from kbfilter.inference.filtering import Carry, HistoryFilter, Member, Trace
+from kbfilter.learning.examples import Examples
+from kbfilter.recovery.density import Density
+from kbfilter.recovery.estimate import AS_IS, Region, widened
+from kbfilter.tuning.stacking import best_shares
+
+WARM_UP = 15
+HISTORY_WARM_UP = 400
+QUICK_ATOMS, QUICK_COMPONENTS = 96, 3
+
+
+class Stretch(NamedTuple):
+    """One fold's windows, end to end, each after the rows that warm a filter up."""
+
+    fold: int
+    rows: Rows
+    held: Array  # positions in `rows`
+    sources: Array  # the same rows' positions in the examples
+
+
+@dataclass
+class Trials:
+    """The held-out rows, and a record of every candidate tried on them."""
+
+    examples: Examples
+    window: int = 70  # rows per block
+    scored: int = 560  # of those, how many get a density
+    on_trial: Callable[[str], None] = lambda name: None
+    tried: list["Trial"] = field(default_factory=list)
+
+    @cached_property
+    def region(self) -> Region:
+        examples, known = self.examples, self.examples.known
+        return Region.around(examples.states[known], examples.space.angles, examples.folds[known])
+
+    @cached_property
+    def stretches(self) -> dict[int, list[Stretch]]:
+        return {warm_up: self._stretches(warm_up) for warm_up in (WARM_UP, HISTORY_WARM_UP)}
+
+    @cached_property
+    def sources(self) -> Array:
+        return np.concatenate([stretch.sources for stretch in self.stretches[WARM_UP]])
+
+    def run(self, name: str, member: Member) -> "Trial":
+        self.on_trial(name)
+        stretches = self.stretches[HISTORY_WARM_UP if isinstance(member, HistoryFilter) else WARM_UP]
+        traces = []
+        for stretch in stretches:
+            cloud, log_likelihood, trust, _ = member.without(stretch.fold).run(Carry(), stretch.rows)
+            traces.append(
+                Trace(cloud[stretch.held], log_likelihood[stretch.held], trust[stretch.held], Carry())
+            )
+        self.tried.append(Trial(name, member, traces, self))
+        return self.tried[-1]
+
+    def _stretches(self, warm_up: int) -> list[Stretch]:
+        examples, known = self.examples, self.examples.known
+        stretches = []
+        for fold in np.unique(examples.folds[known]):
+            windows, held = [], []
+            for block in np.unique(examples.blocks[known][examples.folds[known] == fold]):
+                inside = known[examples.blocks[known] == block]
+                # The golden ratio spreads the windows over all parts of a run.
+                first = int(block * 0.618 % 1 * max(len(inside) - self.window, 0))
+                inside = inside[first : first + self.window]
+                windows.append(np.arange(max(inside[0] - warm_up, 0), inside[-1] + 1))
+                held.append(np.isin(windows[-1], inside))
+            sources, is_held = np.concatenate(windows), np.concatenate(held)
+            rows = examples.rows[sources]
+            rows.elapsed[np.cumsum([0, *map(len, windows[:-1])])] = np.inf
+            stretches.append(Stretch(int(fold), rows, np.flatnonzero(is_held), sources[is_held]))
+        return stretches
+
+
+@dataclass
+class Trial:
+    name: str
+    member: Member
+    traces: list[Trace]
+    trials: Trials
+
+    @cached_property
+    def errors(self) -> Array:
+        """The mean's error (row, coordinate), in standard units."""
+        examples = self.trials.examples
+        means = np.concatenate([trace.cloud.mean(examples.space.angles) for trace in self.traces])
+        return examples.space.difference(means, examples.states[self.trials.sources])
+
+    @property
+    def squared_error(self) -> float:
+        return float((self.errors**2).sum(1).mean())
+
+    @property
+    def effective_atoms(self) -> float:
+        return float(
+            np.median(np.concatenate([effective_count(trace.cloud.weights) for trace in self.traces]))
+        )
+
+    @cached_property
+    def rough_score(self) -> float:
+        """The mean log density from a coarse recovery, good enough to compare like with like."""
+        return _calibrated(self._densities(QUICK_COMPONENTS, QUICK_ATOMS, 2 * self.trials.scored // 3))
+
+    @cached_property
+    def densities(self) -> Array:
+        """At the true states (scored row, variant)."""
+        return self._densities(10, None, self.trials.scored)
+
+    @property
+    def score(self) -> float:
+        return _calibrated(self.densities)
+
+    def scored_rows(self, count: int) -> list[Array]:
+        return [evenly(len(trace.cloud), count // len(self.traces)) for trace in self.traces]
+
+    def _densities(self, components: int, atoms: int | None, count: int) -> Array:
+        trials, space, chosen = self.trials, self.trials.examples.space, self.scored_rows(count)
+        clouds = [trace.cloud[rows] for trace, rows in zip(self.traces, chosen, strict=True)]
+        mixture = chain([cloud.recover(space.angles, components, atoms) for cloud in clouds])
+        sources = np.concatenate(
+            [s.sources[rows] for s, rows in zip(trials.stretches[WARM_UP], chosen, strict=True)]
+        )
+        truth = trials.examples.states[sources, None]
+        variants = widened(mixture, trials.region.covariance, AS_IS >= 0)
+        densities = np.exp(np.hstack([Density(variant, space).log_density(truth) for variant in variants]))
+        return np.asarray(densities + RESTART * densities[:, -1:] + 1e-100)
+
+
+def _calibrated(densities: Array) -> float:
+    return float(np.log(densities @ best_shares(densities)).mean())
