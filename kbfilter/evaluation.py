@@ -1,0 +1,70 @@
+"""Score a filter on runs whose true states are known, beside two plain baselines."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+import xarray as xr
+
+from kbfilter.core.arrays import Array
+from kbfilter.core.errors import InputError
+from kbfilter.recovery.density import Density
+from kbfilter.recovery.scores import row_scores
+
+LEVELS = np.array([0.5, 0.8, 0.9, 0.95])
+HEADLINE = 2
+METRICS = ("rmse", "median_error", "nll", "energy_score", "coverage", "box_volume")
+
+
+def report(
+    densities: Mapping[str, Density],
+    truth: Array,
+    runs: Array,
+    labels: Sequence[Hashable],
+    times: Array,
+    states: Sequence[str],
+) -> xr.Dataset:
+    """The first of `densities` is the filter's. `runs` numbers each row's sequence; rows with no whole state are skipped."""
+    known = np.flatnonzero(np.isfinite(truth).all(1))
+    if not len(known):
+        raise InputError("there is no row with a whole state to score")
+    scores = [row_scores(density[known], truth[known], LEVELS) for density in densities.values()]
+    ours, runs = scores[0], runs[known]
+    overall = np.array([_metrics(rows, slice(None)) for rows in scores])
+    edges = runs.searchsorted(np.arange(len(labels) + 1))
+    by_run = [
+        _metrics(ours, slice(a, b)) if b > a else [np.nan] * len(METRICS)
+        for a, b in zip(edges, edges[1:], strict=False)
+    ]
+    variables = {
+        **dict(zip(METRICS, overall[0], strict=True)),
+        "scores": (("method", "metric"), overall),
+        "sequence_scores": (("sequence", "metric"), by_run),
+        "level_coverage": (("method", "level"), [rows["covered"].mean(0) for rows in scores]),
+        "level_box_volume": (("method", "level"), [np.median(rows["volume"], axis=0) for rows in scores]),
+        "row_error": ("row", ours["error"]),
+        "row_nll": ("row", ours["nll"]),
+        "pit": (("row", "state"), ours["pit"]),
+    }
+    names = np.array(labels)
+    coords = {
+        "method": list(densities),
+        "metric": list(METRICS),
+        "level": LEVELS,
+        "sequence": names,
+        "state": list(states),
+    }
+    return xr.Dataset(variables, coords).assign_coords(
+        row=known, time=("row", times[known]), row_sequence=("row", names[runs])
+    )
+
+
+def _metrics(rows: Mapping[str, Array], part: slice) -> list[float]:
+    errors = rows["error"][part]
+    return [
+        np.sqrt(np.mean(errors**2)),
+        np.median(errors),
+        rows["nll"][part].mean(),
+        rows["energy_score"][part].mean(),
+        rows["covered"][part, HEADLINE].mean(),
+        np.median(rows["volume"][part, HEADLINE]),
+    ]

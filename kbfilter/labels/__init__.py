@@ -1,0 +1,1 @@
+"""The boundary: users' arrays, frames and xarray objects come in, and labelled results go out."""

@@ -1,0 +1,41 @@
+"""Everything needed to bring a user's rows into standard units. Input is checked here, and only here."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kbfilter.core.arrays import Array
+from kbfilter.core.belief import Rows
+from kbfilter.core.space import Space
+from kbfilter.labels.clock import Clock, Ticks
+from kbfilter.labels.columns import Columns
+from kbfilter.labels.sequences import Run
+
+FARTHEST = 1e9  # spreads; keeps single precision finite
+
+
+@dataclass(frozen=True)
+class Role:
+    columns: Columns
+    space: Space
+
+    def read(self, run: Run) -> Array:
+        return self.standardise(self.columns.read(run))
+
+    def standardise(self, values: Array) -> Array:
+        standard = self.space.standardise(values)
+        return self.space.difference(standard, np.zeros(1)).clip(-FARTHEST, FARTHEST)
+
+
+@dataclass(frozen=True)
+class Schema:
+    states: Role
+    observations: Role
+    controls: Role
+    clock: Clock
+
+    def rows(self, run: Run, ticks: Ticks, first_number: int = 0) -> Rows:
+        observations, controls = (
+            ticks.spread(role.read(run).astype(np.float32)) for role in (self.observations, self.controls)
+        )
+        return Rows(observations, controls, ticks.elapsed, first_number + np.arange(len(ticks.elapsed)))

@@ -1,0 +1,268 @@
+"""Turn whatever holds a user's sequences into plain tables with time first."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from kbfilter.core.arrays import Array
+from kbfilter.core.errors import InputError
+
+CONTAINERS = (np.ndarray, pd.DataFrame, pd.Series, xr.DataArray, xr.Dataset)
+
+
+@dataclass(frozen=True)
+class Table:
+    values: Array  # (row, column), NaN where missing
+    names: tuple[str, ...] | None = None
+    times: "pd.Index[Any] | None" = None
+    sequence: Array | None = None  # in a long table, each row's run
+    units: tuple[str, ...] | None = None
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    unreadable: Mapping[int, str] = field(default_factory=dict)  # columns that are not numbers, and why
+
+    def take(self, rows: Array) -> "Table":
+        return replace(
+            self,
+            values=self.values[rows],
+            times=None if self.times is None else self.times[rows],
+            sequence=None,
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    """The same rows of one sequence, in each role: states, observations or controls."""
+
+    tables: dict[str, Table]
+    times: "pd.Index[Any] | None"
+    label: Hashable = None
+    positions: Array | None = None  # where its rows were in a long table
+
+    def __len__(self) -> int:
+        if self.times is not None:
+            return len(self.times)
+        return len(next(iter(self.tables.values())).values)
+
+    def place(self, row: int) -> str:
+        row = row if self.positions is None else int(self.positions[row])
+        return f"row {row}" + (f" (sequence {self.label})" if self.label is not None else "")
+
+
+@dataclass(frozen=True)
+class Batch:
+    runs: list[Run]
+    form: Literal["one", "list", "tracks"]
+
+
+def read_batch(**roles: Any) -> Batch:
+    """Line up the sequences given for each role. A role that is None is left out."""
+    given = {role: _sequences(data, role) for role, data in roles.items() if data is not None}
+    counts = {role: len(tables) for role, (tables, _) in given.items()}
+    if len(set(counts.values())) > 1:
+        raise InputError("expected as many sequences in each role, got " + _listed(counts))
+    count = max(counts.values())
+    tracks = [labels for _, labels in given.values() if isinstance(labels, pd.Index)]
+    if any(not labels.equals(tracks[0]) for labels in tracks):
+        raise InputError("the track labels differ between " + " and ".join(given))
+    is_list = any(labels is not None for _, labels in given.values())
+    labels = list(tracks[0]) if tracks else list(range(count)) if is_list else [None]
+    runs = [
+        run
+        for k in range(count)
+        for run in _runs({role: found[0][k] for role, found in given.items()}, labels[k])
+    ]
+    is_long = any(table.sequence is not None for tables, _ in given.values() for table in tables)
+    return Batch(runs, "tracks" if tracks else "list" if is_list or is_long else "one")
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} of {role}" for role, count in counts.items())
+
+
+def _runs(tables: dict[str, Table], label: Hashable) -> list[Run]:
+    lengths = {role: len(table.values) for role, table in tables.items()}
+    where = "" if label is None else f" in sequence {label}"
+    if len(set(lengths.values())) > 1:
+        raise InputError(
+            f"expected as many rows in each role{where}, with time first, got {_listed(lengths)}"
+        )
+    # A frame's bare row numbers give way to real times.
+    clocks = [table.times for table in tables.values() if table.times is not None]
+    clocks = [times for times in clocks if not is_row_count(times)] or clocks
+    keys = [table.sequence for table in tables.values() if table.sequence is not None]
+    if any(not times.equals(clocks[0]) for times in clocks) or any((key != keys[0]).any() for key in keys):
+        raise InputError(
+            f"the {' and '.join(tables)}{where} have different time or sequence labels; align them first"
+        )
+    times = clocks[0] if clocks else None
+    if not keys:
+        return [Run(tables, times, label)]
+    if times is not None and is_row_count(times):
+        times = None  # they number the whole table, not a run
+    groups = pd.Series(keys[0]).groupby(keys[0], sort=False).indices
+    ordered = sorted(groups.items(), key=lambda group: group[1][0])
+    return [
+        Run(
+            {role: table.take(rows) for role, table in tables.items()},
+            None if times is None else times[rows],
+            key,
+            rows,
+        )
+        for key, rows in ((key, np.asarray(rows)) for key, rows in ordered)
+    ]
+
+
+def is_row_count(times: "pd.Index[Any]") -> bool:
+    return times.name is None and times.dtype.kind in "iu"
+
+
+def usable_times(times: "pd.Index[Any] | None") -> "pd.Index[Any] | None":
+    """Dates held as text or as objects become real dates, so that their gaps count."""
+    if times is None or times.dtype.kind != "O" or isinstance(times, pd.PeriodIndex):
+        return times
+    if (inferred := times.infer_objects()).dtype.kind != "O":
+        return inferred
+    if times.inferred_type in ("date", "datetime"):
+        return pd.DatetimeIndex(pd.to_datetime(times, utc=times.inferred_type == "datetime"))
+    if times.name == "time":
+        raise InputError(
+            "the time labels must be numbers or dates, not text; convert them with pandas.to_datetime"
+        )
+    return times
+
+
+def _sequences(data: Any, role: str) -> tuple[list[Table], "pd.Index[Any] | range | None"]:
+    if isinstance(data, xr.DataArray | xr.Dataset) and "track" in data.dims:
+        return _from_xarray(data, role), data.get_index("track")
+    if (
+        isinstance(data, list | tuple)
+        and data
+        and all(isinstance(part, CONTAINERS) and getattr(part, "ndim", 1) for part in data)
+    ):
+        return [read_table(part, role) for part in data], range(len(data))
+    return [read_table(data, role)], None
+
+
+def read_table(data: Any, role: str) -> Table:
+    if isinstance(data, xr.DataArray | xr.Dataset):
+        if "track" in data.dims:
+            raise InputError(f"{role} with a track dimension cannot also be in a list")
+        return _from_xarray(data, role)[0]
+    if isinstance(data, pd.Series):
+        data = data.to_frame()
+    if isinstance(data, pd.DataFrame):
+        return _from_frame(data, role)
+    values = as_numbers(data, role)
+    if values.ndim not in (1, 2):
+        raise InputError(
+            f"expected {role} of shape (time,) or (time, column), or a list of those, got {values.shape}"
+        )
+    return Table(values[:, None] if values.ndim == 1 else values)
+
+
+def read_row(row: Any, role: str, width: int) -> Table:
+    """One row: numbers, a mapping or Series by name, or None for a row with nothing in it."""
+    if row is None:
+        return Table(np.full((1, width), np.nan))
+    if isinstance(row, Mapping | pd.Series):
+        return _from_frame(pd.DataFrame([dict(row)]), role)
+    if isinstance(row, xr.DataArray | xr.Dataset) and "time" not in row.dims:
+        row = row.expand_dims("time")
+    table = read_table(row if isinstance(row, CONTAINERS[1:]) else np.atleast_2d(as_numbers(row, role)), role)
+    if len(table.values) != 1:
+        raise InputError(f"expected one row of {role}, of shape ({width},), got {table.values.shape}")
+    return table
+
+
+def as_numbers(data: Any, role: str) -> Array:
+    """Floats, with NaN for every kind of missing value."""
+    try:
+        values = np.asanyarray(data)
+        if values.dtype.kind not in "biufO":
+            raise TypeError(f"got {values.dtype.name}")
+        if values.dtype.kind == "O":
+            values = np.where(pd.isna(np.asarray(values)) | np.ma.getmaskarray(values), np.nan, values)
+        return np.asarray(
+            values.astype(float).filled(np.nan) if np.ma.isMaskedArray(values) else values, float
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{role} must be real numbers in rows of equal length ({error})") from None
+
+
+def _from_frame(frame: pd.DataFrame, role: str) -> Table:
+    special = {str(name).strip().lower(): name for name in frame.index.names if name is not None}
+    found: dict[str, Any] = {
+        key: frame.index.get_level_values(special[key]) for key in ("time", "sequence") if key in special
+    }
+    keys = [str(name).strip().lower() for name in frame.columns]
+    found |= {key: frame.iloc[:, keys.index(key)] for key in ("time", "sequence") if key in keys}
+    times: pd.Index[Any] | None
+    if "time" in found:
+        times = pd.Index(found["time"], name="time")
+    elif frame.index.nlevels == 2 and "sequence" in special:
+        times = frame.index.droplevel(special["sequence"])
+    elif frame.index.nlevels > 1:
+        raise InputError(f"name the index levels of the {role} 'sequence' and 'time'")
+    else:
+        times = None if "sequence" in special else frame.index
+    sequence = np.asarray(found["sequence"]) if "sequence" in found else None
+    if sequence is not None and pd.isna(sequence).any():
+        raise InputError(f"the sequence label is missing in row {pd.isna(sequence).argmax()} of the {role}")
+    kept = [k for k, key in enumerate(keys) if key not in ("time", "sequence")]
+    values, unreadable = np.full((len(frame), len(kept)), np.nan), {}
+    for column, k in enumerate(kept):
+        try:
+            values[:, column] = as_numbers(
+                frame.iloc[:, k].to_numpy(), f"column {frame.columns[k]!r} of the {role}"
+            )
+        except InputError as error:
+            unreadable[column] = str(error)  # it may be a column that nobody needs
+    names = _names([frame.columns[k] for k in kept], role)
+    return Table(values, names, usable_times(times), sequence, unreadable=unreadable)
+
+
+def _names(labels: Sequence[Hashable], role: str) -> tuple[str, ...] | None:
+    if list(labels) == list(range(len(labels))):
+        return None
+    names = tuple(map(str, labels))
+    if repeated := [name for name in set(names) if names.count(name) > 1]:
+        raise InputError(f"the {role} have more than one column named {repeated[0]!r}")
+    return names
+
+
+def _from_xarray(data: xr.DataArray | xr.Dataset, role: str) -> list[Table]:
+    """One table per track. Any dimensions besides track and time become columns."""
+    variables = [data] if isinstance(data, xr.DataArray) else list(data.data_vars.values())
+    dims = [dim for dim in (variables[0].dims if variables else ()) if dim != "track"]
+    if not dims:
+        raise InputError(f"the {role} need a time dimension")
+    time = "time" if "time" in data.dims else dims[0]
+    leading = [dim for dim in ("track", time) if dim in data.dims]
+    blocks, labels, units = [], [], []
+    for variable in (variable for variable in variables if time in variable.dims):
+        variable = variable.expand_dims({dim: data.sizes[dim] for dim in leading if dim not in variable.dims})
+        rest = [dim for dim in variable.dims if dim not in leading]
+        width = int(np.prod([variable.sizes[dim] for dim in rest]))
+        values = as_numbers(variable.transpose(*leading, ...).to_numpy(), role)
+        blocks.append(values.reshape(data.sizes.get("track", 1), data.sizes[time], width))
+        own = list(variable.get_index(rest[0])) if len(rest) == 1 else list(range(width))
+        if isinstance(data, xr.Dataset) or not rest:
+            own = (
+                [f"{variable.name}_{label}" for label in own]
+                if rest
+                else [0 if variable.name is None else variable.name]
+            )
+        labels += own
+        units += list(np.broadcast_to(variable.coords.get("units", variable.attrs.get("units", "")), width))
+    times = usable_times(data.get_index(time)) if time in data.indexes else None
+    sequence = (
+        data["sequence"].to_numpy()
+        if "sequence" in data.coords and data["sequence"].dims == (time,)
+        else None
+    )
+    described = Table(np.zeros(0), _names(labels, role), times, sequence, tuple(map(str, units)), data.attrs)
+    return [replace(described, values=values) for values in np.concatenate(blocks, 2)]

@@ -1,0 +1,81 @@
+"""Save models and trackers. The classes listed here, with their fields, are the file format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import xarray as xr
+
+from kbfilter import fitted
+from kbfilter.core import atoms, belief, features, kernels, mixture, space
+from kbfilter.core.errors import InputError
+from kbfilter.inference import ensemble, filtering
+from kbfilter.labels import clock, columns, schema, training
+from kbfilter.learning import (
+    counts,
+    decoder,
+    given,
+    history,
+    lags,
+    motion,
+    noise,
+    readings,
+    regression,
+    sensor,
+    trend,
+)
+from kbfilter.recovery import estimate
+from kbfilter.storage import files, objects
+from kbfilter.transitions import analogue, lattice, modelled, moving, published
+from kbfilter.transitions.kalman import KalmanSumRule
+from kbfilter.tuning import baselines, mixing
+from kbfilter.updates import bayes, density, reveal
+from kbfilter.updates.kalman import KalmanUpdate
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a tracker has got to."""
+
+    progress: ensemble.Progress
+    ticks: int = 0  # rows so far, counting those in gaps
+    rows: int = 0
+    step: float | None = None  # in the run's own time labels
+    recent: clock.Moment | None = None
+
+
+CLASSES = (
+    Position, fitted.Fitted, baselines.KalmanDecoder, mixing.Candidate, training.Usage,
+    schema.Schema, schema.Role, columns.Columns, clock.Clock, clock.Moment,
+    ensemble.Ensemble, ensemble.Watch, ensemble.Progress, estimate.Region,
+    filtering.Filter, filtering.HistoryFilter, filtering.Carry, belief.Belief,
+    moving.MovingAtoms, lattice.Lattice, analogue.Analogues, published.SumRule, KalmanSumRule,
+    modelled.ModelSumRule, modelled.HerdedSumRule,
+    density.DensityUpdate, bayes.BayesUpdate, bayes.ExampleObservations, KalmanUpdate, reveal.RevealUpdate,
+    motion.LearnedMotion, lags.LagMotion, given.GivenMotion, given.GivenSensor,
+    sensor.SensorBank, readings.ReadingSensor, counts.CountSensor, decoder.Decoder,
+    history.RunningAverages, history.Innovations, noise.NoiseDraws, noise.ChannelNoise,
+    trend.Trend, regression.Regression, regression.Basis,
+    atoms.TrainingAtoms, features.LowRankFeatures, mixture.Mixture, space.Space,
+    kernels.GaussianKernel, kernels.LaplaceKernel, kernels.MaternKernel,
+)  # fmt: skip
+
+
+def encode(root: Any, code: Mapping[str, Any]) -> xr.Dataset:
+    return objects.encode(
+        root, CLASSES, {role: part for role, part in _functions(code).items() if type(part) not in CLASSES}
+    )
+
+
+def decode(dataset: xr.Dataset, code: Mapping[str, Any]) -> Any:
+    return objects.decode(dataset, CLASSES, _functions(code))
+
+
+def save(path: files.PathLike, kind: str, root: Any, settings: str, code: Mapping[str, Any]) -> None:
+    if str(path).lower().endswith(".csv"):
+        raise InputError(f"a {kind} cannot be a CSV file; name it .nc")
+    files.write(path, [encode(root, code).assign_attrs(files.stamp(kind), settings=settings)])
+
+
+def _functions(code: Mapping[str, Any]) -> dict[str, Any]:
+    return {role: getattr(part, "function", part) for role, part in code.items() if part is not None}

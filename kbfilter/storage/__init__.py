@@ -1,0 +1,1 @@
+"""Files: models, trackers and results, written so that a failure never damages an earlier one."""

@@ -1,0 +1,168 @@
+"""A run in progress. Batch filtering is a tracker that is handed every row at once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from kbfilter import saving
+from kbfilter.core.arrays import blocks
+from kbfilter.core.belief import Rows
+from kbfilter.core.errors import InputError
+from kbfilter.core.limits import require_within
+from kbfilter.core.threads import one_thread
+from kbfilter.fitted import Fitted
+from kbfilter.inference.forecasting import forecast_observations, forecast_states
+from kbfilter.labels.arguments import as_count
+from kbfilter.labels.clock import Moment, Ticks, following, kind_of
+from kbfilter.labels.frame import Frame
+from kbfilter.labels.sequences import Run, Table, read_batch, read_row
+from kbfilter.posterior import Posterior
+from kbfilter.recovery.estimate import Estimate
+from kbfilter.recovery.series import Series, lightened
+from kbfilter.storage.files import PathLike
+
+CHUNK = 1024
+RECENT = 4  # enough dates to recognise a calendar
+
+Subject = Literal["states", "observations"]
+
+
+class Tracker:
+    """Takes rows as they come, in constant memory, and gives the same results as one batch run."""
+
+    def __init__(self, fitted: Fitted, position: "saving.Position", code: dict[str, Any]) -> None:
+        self._fitted, self._code = fitted, code
+        self._progress, self._ticks, self._rows, self._step = (
+            position.progress,
+            position.ticks,
+            position.rows,
+            position.step,
+        )
+        self._recent = None if position.recent is None else position.recent.times()
+
+    def __repr__(self) -> str:
+        return f"<Tracker of {', '.join(self._fitted.schema.states.columns.names)} after {self._rows:,} rows>"
+
+    def step(self, y: Any, control: Any = None, time: Any = None) -> Posterior:
+        """Take one observation, and the control that led to it. Returns a one-row posterior."""
+        schema = self._fitted.schema
+        tables = {"observations": read_row(y, "observations", len(schema.observations.columns))}
+        if control is not None:
+            tables["controls"] = read_row(control, "controls", len(schema.controls.columns))
+        run = Run(tables, None if time is None else pd.Index([time], name="time"))
+        rows, ticks, times = self.prepare(run)
+        return self._posterior(list(self.advance(run, rows, ticks)), times)
+
+    def extend(self, observations: Any, controls: Any = None) -> Posterior:
+        """Take many rows of one sequence."""
+        batch = read_batch(observations=observations, controls=controls)
+        if len(batch.runs) != 1:
+            raise InputError(f"a tracker follows one sequence, and there are {len(batch.runs)}")
+        rows, ticks, times = self.prepare(batch.runs[0])
+        with one_thread():
+            return self._posterior(list(self.advance(batch.runs[0], rows, ticks)), times)
+
+    def forecast(self, steps: int = 20, future_controls: Any = None, of: Subject = "states") -> Posterior:
+        """The next `steps` rows, without moving the tracker. `of` may also be "observations"."""
+        table = (
+            None
+            if future_controls is None
+            else read_batch(controls=future_controls).runs[0].tables["controls"]
+        )
+        with one_thread():
+            series, times = self.ahead(steps, table, of)
+        schema = self._fitted.schema
+        return Posterior(series, Frame({"time": times}, getattr(schema, of).columns), self._fitted.settings)
+
+    def save(self, path: PathLike) -> None:
+        """The model too, so that `load` gives a tracker that carries on from here."""
+        saving.save(path, "tracker", (self._fitted, self.position), self._fitted.settings, self._code)
+
+    @property
+    def position(self) -> "saving.Position":
+        recent = None if self._recent is None else Moment.of(self._recent)
+        return saving.Position(self._progress, self._ticks, self._rows, self._step, recent)
+
+    def prepare(self, run: Run) -> tuple[Rows, Ticks, "pd.Index[Any]"]:
+        """Check a run's rows and count their steps, changing nothing. Also returns their labels."""
+        schema, recent = self._fitted.schema, self._recent
+        if not self._rows or not len(run):
+            ticks = schema.clock.ticks(run)
+        elif run.times is None and not schema.clock.uneven:
+            ticks = Ticks(np.ones(len(run)), np.arange(len(run)))
+        else:
+            ticks = schema.clock.ticks_after(recent, run, self._step)
+        times = pd.RangeIndex(self._rows, self._rows + len(run)) if run.times is None else run.times
+        return schema.rows(run, ticks, self._ticks), ticks, times
+
+    def advance(
+        self, run: Run, rows: Rows, ticks: Ticks, on_rows: Callable[[int], Any] = lambda count: None
+    ) -> Iterator[Estimate]:
+        """Filter prepared rows chunk by chunk. The tracker moves only once all of them have gone through."""
+        ensemble, progress, held = self._fitted.ensemble, self._progress, 0
+        if not len(rows):
+            yield ensemble.nothing(rows)
+            return
+        for chunk in blocks(len(rows), 1, CHUNK):
+            part, progress = ensemble.run(progress, rows[chunk])
+            if len(ticks.shown) < len(rows):
+                part = part[
+                    ticks.shown[slice(*ticks.shown.searchsorted([chunk.start, chunk.stop]))] - chunk.start
+                ]
+            held += part.bytes
+            on_rows(len(part))
+            if len(part):
+                yield lightened(part, held)
+        if run.times is None:
+            self._recent = None
+        else:
+            is_continued = self._recent is not None and kind_of(self._recent) == kind_of(run.times)
+            times = self._recent.append(run.times) if is_continued and len(run) < RECENT else run.times  # type: ignore[union-attr]
+            self._recent, self._step = (
+                times[-RECENT:],
+                self._step or self._fitted.schema.clock.known_step(replace(run, times=times)),
+            )
+        self._progress, self._ticks, self._rows = progress, self._ticks + len(rows), self._rows + len(run)
+
+    def ahead(self, steps: int, planned: Table | None, of: Subject) -> tuple[Series, "pd.Index[Any]"]:
+        fitted, schema = self._fitted, self._fitted.schema
+        require_within("forecast steps", as_count(steps, "steps"))
+        if of not in ("states", "observations"):
+            raise InputError(f"of must be 'states' or 'observations', not {of!r}")
+        if planned is None and len(schema.controls.columns):
+            raise InputError(
+                "the model was trained with controls, so pass future_controls; NaN marks an unknown one"
+            )
+        controls = (
+            np.zeros((steps, 0))
+            if planned is None
+            else schema.controls.standardise(schema.controls.columns.values(planned))
+        )
+        if len(controls) != steps:
+            raise InputError(f"expected {steps} rows of future_controls, one per step, got {len(controls)}")
+        unseen = np.full((steps, schema.observations.space.size), np.nan, np.float32)
+        rows = Rows(unseen, controls.astype(np.float32), np.ones(steps), self._ticks + np.arange(steps))
+        if self._recent is None:
+            times: pd.Index[Any] = pd.RangeIndex(self._rows, self._rows + steps)
+        else:
+            times = following(self._recent, self._step or schema.clock.step, steps)
+        if of == "states":
+            return Series(forecast_states(fitted.ensemble, self._progress, rows), schema.states.space), times
+        space = schema.observations.space
+        require_within(
+            "state coordinates",
+            space.size,
+            "A forecast of the observations is a density over all their channels",
+        )
+        return Series(
+            forecast_observations(fitted.ensemble, self._progress, rows, space, fitted.seed), space
+        ), times
+
+    def _posterior(self, parts: Sequence[Estimate], times: "pd.Index[Any]") -> Posterior:
+        states = self._fitted.schema.states
+        return Posterior(
+            Series(parts, states.space), Frame({"time": times}, states.columns), self._fitted.settings
+        )

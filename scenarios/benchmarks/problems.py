@@ -1,0 +1,156 @@
+"""The benchmark's problems. Each is a function (steps, rng) -> Track, with its System where that is exact."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy import signal, special, stats
+
+import kbfilter as kb
+from kbfilter import simulators
+from kbfilter.simulators import Sensor, System, Track, gaussian, poisson
+
+Source = Callable[[int, np.random.Generator], Track]
+
+
+def wandering(sensor: Sensor) -> System:
+    return System({"east": 0, "north": 0}, lambda x, u: x - 0.01 * x**3, 0.25, sensor)
+
+
+def clutter() -> System:
+    """A third of the readings have nothing to do with the target."""
+
+    def sense(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return np.where(rng.random(x.shape) < 0.3, rng.uniform(-8, 8, x.shape), rng.normal(x, 0.3))
+
+    return wandering(Sensor(sense, lambda x, y: np.log(0.7 * stats.norm.pdf(y, x, 0.3) + 0.3 / 16).sum(1)))
+
+
+def drifting(steps: int, rng: np.random.Generator) -> Track:
+    """The sensor's error persists from row to row."""
+    track = simulators.oscillator(ripple=0.1).simulate(steps, rng)
+    errors = signal.lfilter([0.2], [1, -0.9], rng.standard_normal(track.states.shape), axis=0)
+    return track._replace(observations=pd.DataFrame(track.states.to_numpy() + errors).add_prefix("sensor"))
+
+
+def inertia(steps: int, rng: np.random.Generator) -> Track:
+    """The velocity matters, and was not logged."""
+    track = simulators.ranges().simulate(steps, rng)
+    return track._replace(states=track.states.iloc[:, :2])
+
+
+def feedthrough(steps: int, rng: np.random.Generator) -> Track:
+    """The sensor feels the control as well as the state."""
+    track = simulators.terrain(layout=3, channels=3).simulate(steps, rng)
+    return track._replace(observations=track.observations + 2 * track.controls.to_numpy()[:, [0, 1, 0]])
+
+
+def double_well() -> System:
+    """Rare hops between two wells, seen with skewed errors."""
+    sensor = Sensor(
+        lambda x, rng: x + rng.gumbel(0, 0.8, x.shape), lambda x, y: stats.gumbel_r.logpdf(y, x, 0.8)[:, 0]
+    )
+    return System({"place": 1}, lambda x, u: x + 0.2 * np.tanh(x - x**3), 0.25, sensor)
+
+
+def population() -> System:
+    """A chaotic Ricker population on the log scale, seen as counts."""
+    return System(
+        {"log_size": 0}, lambda x, u: x + 3 - np.exp(x), 0.3, poisson(lambda x: 5 * np.exp(x) + 1e-9)
+    )
+
+
+def proximity() -> System:
+    """Sixteen yes-or-no detectors."""
+    sites = np.random.default_rng(0).uniform(-2.5, 2.5, (16, 2))
+
+    def chance(x: np.ndarray) -> np.ndarray:
+        return 0.02 + 0.9 * special.expit(4 * (1.2 - np.linalg.norm(x[:, None] - sites, axis=2)))
+
+    return wandering(
+        Sensor(
+            lambda x, rng: 1.0 * (rng.random((len(x), 16)) < chance(x)),
+            lambda x, y: np.log(abs(1 - y - chance(x))).sum(1),
+        )
+    )
+
+
+def correlated() -> System:
+    """Ten channels that share most of their noise; half of them see nothing else."""
+    rng = np.random.default_rng(0)
+    gains, shared = rng.normal(size=(2, 10)) * (np.arange(10) < 5), rng.normal(size=(10, 3))
+    noise = stats.multivariate_normal(np.zeros(10), shared @ shared.T + 0.3 * np.eye(10))
+    return wandering(
+        Sensor(
+            lambda x, rng: 2 * np.tanh(x @ gains / 2) + noise.rvs(len(x), rng),
+            lambda x, y: noise.logpdf(y - 2 * np.tanh(x @ gains / 2)),
+        )
+    )
+
+
+def van_der_pol() -> System:
+    """A limit cycle, seen with noise that grows with the signal."""
+
+    def drift(x: np.ndarray, u: np.ndarray) -> np.ndarray:
+        speed = x[:, 1] + 0.2 * (1.5 * (1 - np.minimum(x[:, 0] ** 2, 6)) * x[:, 1] - x[:, 0])
+        return np.column_stack([x[:, 0] + 0.2 * speed, speed])
+
+    sensor = Sensor(
+        lambda x, rng: rng.normal(x[:, :1], 0.15 + 0.4 * abs(x[:, :1])),
+        lambda x, y: stats.norm.logpdf(y, x[:, 0], 0.15 + 0.4 * abs(x[:, 0])),
+    )
+    return System({"position": 1, "speed": 0}, drift, [0.08, 0.2], sensor)
+
+
+def jumps(steps: int, rng: np.random.Generator) -> Track:
+    """A level that mostly creeps and now and then leaps, seen through a sensor that saturates."""
+    moves = rng.normal(0, np.where(rng.random(steps) < 0.05, 1.5, 0.05))
+    level = signal.lfilter([1], [1, -0.97], moves)
+    return Track(
+        pd.DataFrame({"level": level}), pd.DataFrame({"sensor0": rng.normal(level, 0.5).clip(-2, 2)}), None
+    )
+
+
+def delayed(steps: int, rng: np.random.Generator) -> Track:
+    """Readings arrive two rows late, and a third of them not at all."""
+    track = replace(simulators.linear(), sensor=gaussian(lambda x: x, 0.4)).simulate(steps, rng)
+    return track._replace(observations=track.observations.shift(2).mask(rng.random((steps, 2)) < 0.3))
+
+
+STANDARD = {
+    name: getattr(simulators, name)()
+    for name in ("linear", "growth", "volatility", "oscillator", "lorenz", "terrain", "spikes", "ranges")
+}
+DEVELOPMENT = {"clutter": clutter(), "drifting": drifting, "inertia": inertia, "feedthrough": feedthrough}
+# No design choice was made on these.
+CONFIRMATION = {
+    "double_well": double_well(),
+    "population": population(),
+    "proximity": proximity(),
+    "correlated": correlated(),
+    "van_der_pol": van_der_pol(),
+    "jumps": jumps,
+    "delayed": delayed,
+}
+SIMULATED: dict[str, System | Source] = STANDARD | DEVELOPMENT | CONFIRMATION
+
+
+def draw(name: str, rows: int, seed: int) -> tuple[list[Track], list[Track]]:
+    """One training run of `rows`, and four test runs of 1,000 that do not depend on it."""
+    source = SIMULATED[name]
+    simulate = source.simulate if isinstance(source, System) else source
+    train, test = (np.random.default_rng([seed, part, *name.encode()]) for part in (0, 1))
+    return [simulate(rows, train)], [simulate(1000, test) for _ in range(4)]
+
+
+def read(path: Path) -> list[Track]:
+    """The runs of a table with the columns sequence, time, x_*, y_* and u_*."""
+    runs = (rows.set_index("time") for _, rows in kb.read_table(path).groupby("sequence", sort=False))
+    parts = ([rows.filter(regex=f"^{prefix}_") for prefix in "xyu"] for rows in runs)
+    return [Track(x, y, u if u.shape[1] else None) for x, y, u in parts]
+
+
+def by_role(tracks: list[Track]) -> list[list[pd.DataFrame] | None]:
+    return [None if parts[0] is None else list(parts) for parts in zip(*tracks, strict=True)]
