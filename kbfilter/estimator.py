@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, is_dataclass
+from functools import partial
 from html import escape
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -27,6 +28,7 @@ from kbfilter.labels.columns import Columns, Missing
 from kbfilter.labels.frame import Frame
 from kbfilter.labels.sequences import Batch, read_batch
 from kbfilter.labels.training import Bounds, Declared, Periods, Usage
+from kbfilter.lazy import LazyPosterior, is_lazy
 from kbfilter.learning.given import GaussianModel, Likelihood, Simulator
 from kbfilter.posterior import Posterior
 from kbfilter.recovering import recover
@@ -179,7 +181,12 @@ class KernelBayesFilter:
         self, observations: Several, controls: Any = None, *, prior: Any = None
     ) -> list[Posterior]: ...
     def filter(self, observations: Any, controls: Any = None, *, prior: Any = None) -> Any:
-        """p(x_t | y_1..t) at every row. A list of sequences, or a long table, gives a list."""
+        """p(x_t | y_1..t) at every row. A list of sequences, or a long table, gives a list.
+
+        Dask-backed tracks give a `LazyPosterior`.
+        """
+        if is_lazy(observations):
+            return LazyPosterior(partial(self.filter, prior=prior), observations, controls)
         batch = read_batch(observations=observations, controls=controls)
         return self._posteriors(batch, [outcome for _, outcome in self._filtered(batch, prior)])
 
@@ -191,6 +198,8 @@ class KernelBayesFilter:
     ) -> list[Posterior]: ...
     def smooth(self, observations: Any, controls: Any = None, *, lag: int | None = None) -> Any:
         """p(x_t | y_1..T) at every row, or with a `lag`, p(x_t | y_1..t+lag)."""
+        if is_lazy(observations):
+            return LazyPosterior(partial(self.smooth, lag=lag), observations, controls)
         batch, ensemble = read_batch(observations=observations, controls=controls), self.fitted.ensemble
         lag = lag if lag is None else as_count(lag, "lag", 0)
 

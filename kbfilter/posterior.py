@@ -40,14 +40,14 @@ class Posterior:
     """
 
     def __init__(self, series: Series, frame: Frame, settings: str = "{}") -> None:
-        self._series, self._frame, self._settings = series, frame, settings
+        self._series, self.frame, self._settings = series, frame, settings
 
     def __len__(self) -> int:
-        return len(self._frame.axes["time"])
+        return len(self.frame.axes["time"])
 
     def __repr__(self) -> str:
-        sizes = ", ".join(f"{dim}: {len(index)}" for dim, index in self._frame.axes.items())
-        times = self._frame.axes["time"]
+        sizes = ", ".join(f"{dim}: {len(index)}" for dim, index in self.frame.axes.items())
+        times = self.frame.axes["time"]
         span = f" from {times[0]} to {times[-1]}" if len(times) else ""
         return f"<Posterior ({sizes}) over {', '.join(self.states)}{span}>"
 
@@ -58,11 +58,15 @@ class Posterior:
 
     @property
     def states(self) -> tuple[str, ...]:
-        return self._frame.columns.names
+        return self.frame.columns.names
+
+    @property
+    def space(self) -> Space:
+        return self._series.space
 
     @property
     def time(self) -> xr.DataArray:
-        return xr.DataArray(self._frame.axes["time"].rename("time"), dims="time")
+        return xr.DataArray(self.frame.axes["time"].rename("time"), dims="time")
 
     @property
     def plot(self) -> "PosteriorPlots":
@@ -72,18 +76,18 @@ class Posterior:
 
     def isel(self, **indexers: Any) -> "Posterior":
         """Steps by position, as in xarray. The time dimension always stays."""
-        return self._take(*self._frame.select("isel", indexers))
+        return self._take(*self.frame.select("isel", indexers))
 
     def sel(self, method: str | None = None, **indexers: Any) -> "Posterior":
         """Steps by label, as in xarray."""
-        return self._take(*self._frame.select("sel", indexers, **({"method": method} if method else {})))
+        return self._take(*self.frame.select("sel", indexers, **({"method": method} if method else {})))
 
     def marginal(self, *states: str | int) -> "Posterior":
         """The posterior of some of the state's coordinates."""
-        chosen = np.array([self._frame.columns.position(state, "marginal") for state in states], int)
+        chosen = np.array([self.frame.columns.position(state, "marginal") for state in states], int)
         if len(set(chosen)) != len(chosen) or not len(chosen):
             raise InputError(f"marginal needs one or more different states, not {states}")
-        frame = replace(self._frame, columns=self._frame.columns.select(chosen))
+        frame = replace(self.frame, columns=self.frame.columns.select(chosen))
         return Posterior(self._series.marginal(chosen), frame, self._settings)
 
     def embedding(self, t: int, track: int = 0) -> Embedding:
@@ -91,9 +95,9 @@ class Posterior:
 
         A posterior that was loaded from a file has a thinned copy of them.
         """
-        step = np.arange(np.prod(self._frame.shape)).reshape(-1, len(self))[track, t]
+        step = np.arange(np.prod(self.frame.shape)).reshape(-1, len(self))[track, t]
         points, weights = self._series.take(np.array([step])).parts[0].embeddings()
-        space, used = self._space, weights[0] != 0
+        space, used = self.space, weights[0] != 0
         kernel = GaussianKernel(
             space.scale / 2,
             period=np.where(space.angles, TURN * space.scale, np.nan) if space.angles.any() else None,
@@ -106,19 +110,17 @@ class Posterior:
 
     def covariance(self) -> xr.DataArray:
         """(time, state, state_other)."""
-        scaled = moments.covariance(self._density) * np.outer(self._space.scale, self._space.scale)
-        return self._frame.label(scaled, "state", "state_other", name="state_cov")
+        scaled = moments.covariance(self._density) * np.outer(self.space.scale, self.space.scale)
+        return self.frame.label(scaled, "state", "state_other", name="state_cov")
 
     def std(self) -> xr.DataArray:
         """(time, state)."""
-        spreads = (
-            np.sqrt(np.diagonal(moments.covariance(self._density), axis1=1, axis2=2)) * self._space.scale
-        )
-        return self._frame.label(spreads, "state", name="state_sd", in_units=True)
+        spreads = np.sqrt(np.diagonal(moments.covariance(self._density), axis1=1, axis2=2)) * self.space.scale
+        return self.frame.label(spreads, "state", name="state_sd", in_units=True)
 
     def moment(self, order: int | Sequence[int], central: bool = False) -> xr.DataArray:
         """One order gives each coordinate's moment (time, state); one per coordinate, a mixed moment (time,)."""
-        space, orders = self._space, as_orders(order, self._space.size)
+        space, orders = self.space, as_orders(order, self.space.size)
         centre = moments.mean(self._density)
         about = centre if central else np.broadcast_to(-space.centre / space.scale, centre.shape)
         wanted = [orders] if np.ndim(order) else np.diag(orders)
@@ -126,9 +128,9 @@ class Posterior:
             [moments.moment(self._density, powers, about) * (space.scale**powers).prod() for powers in wanted]
         )
         return (
-            self._frame.label(found[0], name="moment")
+            self.frame.label(found[0], name="moment")
             if np.ndim(order)
-            else self._frame.label(found.T, "state", name="moment")
+            else self.frame.label(found.T, "state", name="moment")
         )
 
     def skewness(self) -> xr.DataArray:
@@ -142,7 +144,7 @@ class Posterior:
         """E f(x), by quadrature. `function` takes points (n, state) and returns (n,) or (n, ...)."""
 
         def evaluated(points: Array, _: slice) -> Array:
-            flat = self._space.restore(points).reshape(-1, points.shape[2])
+            flat = self.space.restore(points).reshape(-1, points.shape[2])
             values = np.asarray(function(flat), float)
             if values.shape[:1] != flat.shape[:1]:
                 raise InputError(
@@ -151,11 +153,11 @@ class Posterior:
             return values.reshape(*points.shape[:2], *values.shape[1:])
 
         found = moments.expect(self._density, evaluated)
-        return self._frame.label(found, *(f"value_{k}" for k in range(found.ndim - 1)), name="expectation")
+        return self.frame.label(found, *(f"value_{k}" for k in range(found.ndim - 1)), name="expectation")
 
     def entropy(self) -> xr.DataArray:
         """(time,), in nats."""
-        return self._frame.label(moments.entropy(self._density) + self._space.log_volume, name="entropy")
+        return self.frame.label(moments.entropy(self._density) + self.space.log_volume, name="entropy")
 
     def map(self) -> xr.DataArray:
         """The highest point of the density (time, state)."""
@@ -165,17 +167,17 @@ class Posterior:
         """`location` (time, mode, state) and `mass` (time, mode), heaviest first. NaN and 0 pad the rest."""
         places, masses = modes.modes(self._density)
         return xr.Dataset(
-            {"location": self._located(places, "mode"), "mass": self._frame.label(masses, "mode")}
+            {"location": self._located(places, "mode"), "mass": self.frame.label(masses, "mode")}
         )
 
     def density(self, points: Any) -> xr.DataArray:
         """(time, point) at `points` (point, state)."""
-        return self._frame.label(self._at(as_points(points, self._frame.columns)), "point", name="density")
+        return self.frame.label(self._at(as_points(points, self.frame.columns)), "point", name="density")
 
     def log_density(self, path: Any) -> xr.DataArray:
         """(time,): each step's log density at its own row of `path` (time, state)."""
-        logs = self._density.log_density(self._space.standardise(as_path(path, self._frame))[:, None])[:, 0]
-        return self._frame.label(logs - self._space.log_volume, name="log_density")
+        logs = self._density.log_density(self.space.standardise(as_path(path, self.frame))[:, None])[:, 0]
+        return self.frame.label(logs - self.space.log_volume, name="log_density")
 
     def grid(self, axes: Axes = 100) -> xr.DataArray:
         """The density (time, *states) on a grid: so many points a side, or `{state: coordinates}`.
@@ -191,7 +193,7 @@ class Posterior:
             else [as_count(axes, "axes", 2)] * len(self.states)
         )
         require_within(
-            "numbers in one result", np.prod([*self._frame.shape, *sizes], dtype=float), SELECT_FEWER
+            "numbers in one result", np.prod([*self.frame.shape, *sizes], dtype=float), SELECT_FEWER
         )
         lines = (
             [np.asarray(ticks, float).ravel() for ticks in axes.values()]
@@ -199,8 +201,8 @@ class Posterior:
             else self._spanning(axes)
         )
         values = self._at(np.stack(np.meshgrid(*lines, indexing="ij"), -1).reshape(-1, len(lines)))
-        dims = [f"{name}_" if name in self._frame.axes else name for name in self.states]
-        labelled = self._frame.label(
+        dims = [f"{name}_" if name in self.frame.axes else name for name in self.states]
+        labelled = self.frame.label(
             values.reshape(-1, *sizes), *(f"grid_{k}" for k in range(len(dims))), name="density"
         )
         return labelled.rename({f"grid_{k}": dim for k, dim in enumerate(dims)}).assign_coords(
@@ -212,22 +214,20 @@ class Posterior:
 
         An angle's CDF starts opposite its mean direction.
         """
-        space = self._space
+        space = self.space
         is_path = np.ndim(values) > 1 or (space.size == 1 and np.size(values) > 1)
         at = (
-            as_path(values, self._frame)
+            as_path(values, self.frame)
             if is_path
-            else as_corner(values, self._frame.columns, np.nan, "values")
+            else as_corner(values, self.frame.columns, np.nan, "values")
         )
-        return self._frame.label(
-            boxes.marginal_cdf(self._density, space.standardise(at)), "state", name="cdf"
-        )
+        return self.frame.label(boxes.marginal_cdf(self._density, space.standardise(at)), "state", name="cdf")
 
     def quantile(self, q: float | Sequence[float]) -> xr.DataArray:
         """(time, state), with a last dimension `quantile` if there are several."""
         levels = np.array([as_probability(level, "a quantile") for level in np.ravel(q)])
         found = boxes.marginal_quantiles(self._density, levels)
-        labelled = self._frame.label(
+        labelled = self.frame.label(
             self._restored_ends(found), "state", "quantile", in_units=True, quantile=levels
         )
         return labelled if np.ndim(q) else labelled.isel(quantile=0)
@@ -237,7 +237,7 @@ class Posterior:
 
         An angle runs upwards from `lower`, through the seam if need be.
         """
-        space, frame = self._space, self._frame
+        space, frame = self.space, self.frame
         low = space.standardise(as_corner(lower, frame.columns, -np.inf, "lower", frame.shape))
         high = space.standardise(as_corner(upper, frame.columns, np.inf, "upper", frame.shape))
         if ((high < low) & ~space.angles).any():
@@ -254,7 +254,7 @@ class Posterior:
         """Equal-tailed intervals (time, state, ci_bound), each of which holds `ci_prob` on its own."""
         mass = as_probability(ci_prob, "ci_prob")
         ends = boxes.marginal_quantiles(self._density, np.array([1 - mass, 1 + mass]) / 2)
-        return self._frame.label(
+        return self.frame.label(
             self._restored_ends(ends), "state", "ci_bound", name="state_interval", in_units=True
         )
 
@@ -268,8 +268,8 @@ class Posterior:
         if kind not in ("equal", "smallest"):
             raise InputError(f"kind must be 'equal' or 'smallest', not {kind!r}")
         ends, held = boxes.box(self._density, as_probability(ci_prob, "ci_prob"), kind == "smallest")
-        masses = (tuple(self._frame.axes), held.reshape(self._frame.shape))
-        return self._frame.label(
+        masses = (tuple(self.frame.axes), held.reshape(self.frame.shape))
+        return self.frame.label(
             self._restored_ends(ends), "state", "ci_bound", name="state_box", in_units=True, box_mass=masses
         )
 
@@ -281,20 +281,20 @@ class Posterior:
         """
         if isinstance(axes, Mapping) and len(axes) < len(self.states):
             return self.marginal(*axes).highest_density_region(ci_prob, axes)
-        mass, space = as_probability(ci_prob, "ci_prob"), self._space
+        mass, space = as_probability(ci_prob, "ci_prob"), self.space
         levels = modes.log_level(self._density, mass)
         region = xr.Dataset(
-            {"threshold": self._frame.label(np.exp(levels - space.log_volume))}, attrs={"ci_prob": mass}
+            {"threshold": self.frame.label(np.exp(levels - space.log_volume))}, attrs={"ci_prob": mass}
         )
         if space.size == 1:
-            region["pieces"] = self._frame.label(
+            region["pieces"] = self.frame.label(
                 space.restore(modes.pieces(self._density, levels)), "piece", "ci_bound", in_units=True
             )
         return region if axes is None else region.assign(inside=self.grid(axes) >= region["threshold"])
 
     def sample(self, count: int = 1, rng: int | np.random.Generator | None = None) -> xr.DataArray:
         """(time, sample, state). Steps are drawn independently; for whole paths see `KernelBayesFilter.sample_paths`."""
-        density, generator, size = self._density, np.random.default_rng(rng), self._space.size
+        density, generator, size = self._density, np.random.default_rng(rng), self.space.size
         require_within("numbers in one result", as_count(count, "count") * len(density) * size, SELECT_FEWER)
         parts = (
             density[rows] for rows in blocks(len(density), count * (density.mixture.components + size**2))
@@ -305,11 +305,11 @@ class Posterior:
     def diagnostics(self) -> xr.Dataset:
         """How far to trust each step. docs/guide.md explains each variable."""
         found = xr.Dataset(
-            {name: self._frame.label(values) for name, values in self._series.diagnostics.items()}
+            {name: self.frame.label(values) for name, values in self._series.diagnostics.items()}
         )
-        if self._space.angles.any():
-            is_undefined = self._space.angles & (abs(self._density.resultant) < NO_DIRECTION)
-            found["no_mean_direction"] = self._frame.label(is_undefined, "state")
+        if self.space.angles.any():
+            is_undefined = self.space.angles & (abs(self._density.resultant) < NO_DIRECTION)
+            found["no_mean_direction"] = self.frame.label(is_undefined, "state")
         return found
 
     def summary(self, ci_prob: float = 0.9) -> xr.Dataset:
@@ -324,7 +324,7 @@ class Posterior:
 
     def to_dataset(self, ci_prob: float = 0.9, grid: Axes | None = None) -> xr.Dataset:
         """What `save` writes: the summary, the stored form, and with `grid` each state's marginal density."""
-        stored = without_zone(results.to_variables(self._series.stored(), self._space, self._frame))
+        stored = without_zone(results.to_variables(self._series.stored(), self.space, self.frame))
         dataset = self.summary(ci_prob).assign(
             {name: values.variable for name, values in stored.data_vars.items()}
         )
@@ -335,7 +335,7 @@ class Posterior:
                 else dict(zip(self.states, self._spanning(grid), strict=True))
             )
             densities = np.stack([self.grid({name: axes[name]}) for name in self.states], -2)
-            dataset["marginal_density"] = ((*self._frame.axes, "state", "grid"), densities)
+            dataset["marginal_density"] = ((*self.frame.axes, "state", "grid"), densities)
             dataset.coords["grid_value"] = (("state", "grid"), np.array([axes[name] for name in self.states]))
         return dataset.assign_attrs(stored.attrs | files.stamp("posterior"))
 
@@ -352,10 +352,6 @@ class Posterior:
         )
 
     @property
-    def _space(self) -> Space:
-        return self._series.space
-
-    @property
     def _density(self) -> Density:
         return self._series.density
 
@@ -363,21 +359,19 @@ class Posterior:
         return Posterior(self._series.take(steps), frame, self._settings)
 
     def _located(self, standard: Array, *dims: str, name: str | None = None) -> xr.DataArray:
-        return self._frame.label(
-            self._space.restore_within(standard), *dims, "state", name=name, in_units=True
-        )
+        return self.frame.label(self.space.restore_within(standard), *dims, "state", name=name, in_units=True)
 
     def _restored_ends(self, standard: Array) -> Array:
-        return self._space.restore_within(standard.mT).mT
+        return self.space.restore_within(standard.mT).mT
 
     def _at(self, points: Array) -> Array:
         require_within(
-            "numbers in one result", np.prod(self._frame.shape, dtype=float) * len(points), SELECT_FEWER
+            "numbers in one result", np.prod(self.frame.shape, dtype=float) * len(points), SELECT_FEWER
         )
-        logs = self._density.log_density(self._space.standardise(points)[None])
-        logs -= self._space.log_volume
+        logs = self._density.log_density(self.space.standardise(points)[None])
+        logs -= self.space.log_volume
         return np.asarray(np.exp(logs, out=logs))
 
     def _spanning(self, count: int) -> list[Array]:
         low, high = boxes.span(self._density)
-        return list(self._space.restore_within(np.linspace(low, high, count)).T)
+        return list(self.space.restore_within(np.linspace(low, high, count)).T)

@@ -56,6 +56,11 @@ class Region:
         return KDTree(lift(self.states.T, self.angles).T)
 
 
+def stored_sizes(size: int) -> tuple[int, int]:
+    """The most components and atoms that a step stores, for a state of this size."""
+    return min(max(MIXTURE_BYTES // (8 * (1 + size + size**2)), 4), 64), ATOM_BYTES // (4 * (size + 1))
+
+
 def broadened(mixture: Mixture, covariance: Array) -> Mixture:
     """One broad component about the same mean."""
     steps = len(mixture)
@@ -126,8 +131,7 @@ class Pending:
 
     @cached_property
     def mixture(self) -> Mixture:
-        size = self.space.size
-        room = max(MIXTURE_BYTES // (8 * (1 + size + size**2)), 4)
+        room = stored_sizes(self.space.size)[0]
         if self.region is None:
             return self.clouds[0].recover(self.space.angles, min(room, 32))
         variants, shares = [], []
@@ -162,7 +166,7 @@ class Pending:
         return np.concatenate(points, 2), np.concatenate(weights, 1)
 
     def stored(self) -> Stored:
-        count = ATOM_BYTES // (4 * (self.space.size + 1))
+        count = stored_sizes(self.space.size)[1]
         thinned = [
             thin(*self[rows].embeddings(), count)
             for rows in np.array_split(np.arange(len(self)), 1 + len(self) // 256)

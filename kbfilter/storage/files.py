@@ -8,7 +8,6 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +15,19 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from kbfilter import __version__
 from kbfilter.core.errors import InputError
 
 FORMAT_VERSION = 1
 KINDS = ("model", "tracker", "posterior")
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
-STEPS_PER_CHUNK = 1024
+STEPS_PER_CHUNK = 256
 
 PathLike = str | os.PathLike[str]
 
 
 def stamp(kind: str) -> dict[str, Any]:
-    return {"kbfilter_kind": kind, "kbfilter_format": FORMAT_VERSION, "kbfilter_version": version("kbfilter")}
+    return {"kbfilter_kind": kind, "kbfilter_format": FORMAT_VERSION, "kbfilter_version": __version__}
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
@@ -123,7 +123,8 @@ def _write_zarr(path: Path, piece: xr.Dataset, is_first: bool) -> None:
     piece = piece.assign_coords(
         {name: c.astype(object) for name, c in piece.coords.items() if c.dtype.kind == "U"}
     )
-    options = {"encoding": _chunked(piece, "chunks")} if is_first else {"append_dim": "time"}
+    encoding = _time_encoding(piece) if piece.chunksizes else _chunked(piece, "chunks")
+    options = {"encoding": encoding} if is_first else {"append_dim": "time"}
     piece.to_zarr(path, consolidated=True, zarr_format=2, **options)  # type: ignore[call-overload]
 
 

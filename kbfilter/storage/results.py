@@ -68,13 +68,10 @@ def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
     )
 
 
-def padded(dataset: xr.Dataset, components: int, atoms: int) -> xr.Dataset:
-    """With weightless copies added, so that pieces of one run have the same shape."""
-    sizes = dataset.sizes
-    grown = dataset.isel(
-        component=np.arange(components).clip(max=sizes["component"] - 1),
-        atom=np.arange(atoms).clip(max=sizes["atom"] - 1),
-    )
-    grown["component_weight"].values[..., sizes["component"] :] = 0
-    grown["atom_weight"].values[..., sizes["atom"] :] = 0
-    return grown
+def padded(dataset: xr.Dataset, component: int = 0, atom: int = 0) -> xr.Dataset:
+    """With weightless copies added up to these sizes, so that the pieces of one result have the same shape."""
+    for dim, size in (("component", component), ("atom", atom)):
+        if size > (present := dataset.sizes.get(dim, 0)):
+            dataset = dataset.isel({dim: np.arange(size).clip(max=present - 1)})
+            dataset[f"{dim}_weight"].values[..., present:] = 0
+    return dataset

@@ -1,0 +1,216 @@
+"""What each command does."""
+
+import json
+import sys
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from kbfilter import simulators
+from kbfilter.cli import inputs, live, pieces
+from kbfilter.core.errors import InputError
+from kbfilter.core.limits import require_within
+from kbfilter.estimator import KernelBayesFilter
+from kbfilter.labels.arguments import as_count, as_probability
+from kbfilter.labels.sequences import read_batch
+from kbfilter.posterior import Posterior
+from kbfilter.storage import files
+from kbfilter.tables import roles
+from kbfilter.tables.reading import open_sheet
+from kbfilter.tables.sheet import Notation
+
+PICTURES = (".png", ".svg", ".pdf")
+
+
+def run_demo(options: Namespace) -> None:
+    from kbfilter.plots.pages import figure_of
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    train, test = simulators.growth().simulate(2000, rng=0), simulators.growth().simulate(1000, rng=1)
+    print("The sensor sees only the square of the state, so its sign is often in doubt.")
+    model = KernelBayesFilter(rng=0).fit(*train)
+    print(model, scores_table(model.evaluate(*test)), sep="\n\n")
+    posterior = model.filter(test.observations, test.controls)
+    posterior.save(options.out / "posterior.nc")
+    with files.replacing(options.out / "posterior.png") as fresh:
+        figure_of(posterior.isel(time=slice(70)), "density", test.states[:70]).savefig(fresh)
+    print(f"\nWrote {options.out / 'posterior.nc'} and {options.out / 'posterior.png'}")
+
+
+def run_fit(options: Namespace) -> None:
+    inputs.require_output(options.out, (".nc",), options.table)
+    runs, declared = inputs.training_runs(options)
+    fixed = {name: getattr(options, name) for name in ("memory", "power", "atoms")}
+    model = KernelBayesFilter(options.rule, **declared, **fixed, rng=options.seed).fit(
+        **inputs.by_role(runs), ordered=True
+    )
+    settings = json.loads(model.fitted.settings) | {
+        "table": {"time": options.time, "sequence": options.sequence}
+    }
+    KernelBayesFilter.restored(replace(model.fitted, settings=json.dumps(settings))).save(options.out)
+    print(model)
+
+
+def run_filter(options: Namespace) -> None:
+    _run(options, {})
+
+
+def run_smooth(options: Namespace) -> None:
+    _run(options, {"lag": options.lag})
+
+
+def run_forecast(options: Namespace) -> None:
+    _run(options, {"steps": 20 if options.steps is None else options.steps, "of": options.of})
+
+
+def _run(options: Namespace, arguments: dict[str, Any]) -> None:
+    future, of = getattr(options, "future", None), arguments.get("of", "states")
+    if options.out:
+        inputs.require_output(options.out, (".nc", ".zarr", ".csv"), options.model, options.table, future)
+    model: KernelBayesFilter = inputs.load_as(options.model, KernelBayesFilter)
+    is_flat = not options.out or options.out.suffix.lower() == ".csv"
+    if options.grid is not None and is_flat:
+        raise InputError("--grid needs a .nc or .zarr output")
+    if options.workers is not None:
+        as_count(options.workers, "--workers")
+    grid = None
+    if options.grid is not None:
+        require_within("numbers in one result", as_count(options.grid, "--grid", 2) * pieces.PIECE_ROWS * 4)
+        grid = pieces.training_grid(model, options.grid, of)
+    job = pieces.Job(
+        model, options.command, arguments, as_probability(options.ci_prob, "--ci-prob"), grid, is_flat
+    )
+    if str(options.table) == "-":
+        if options.command != "filter" or options.out:
+            raise InputError("only filter reads standard input, and it then writes to standard output")
+        live.follow(job, options)
+        return
+    runs = _runs(options, model, ("observations", "controls"))
+    if future:
+        plans = {plan.label: plan.frames["controls"] for plan in _plans(options, model)}
+        if absent := [run.label for run in runs if run.label not in plans and None not in plans]:
+            raise InputError(f"{future} has no controls for sequence {absent[0]}")
+        arguments["steps"] = options.steps or len(next(iter(plans.values())))
+        runs = [
+            replace(
+                run,
+                frames=run.frames
+                | {"future_controls": plans.get(run.label, plans.get(None))[: arguments["steps"]]},
+            )
+            for run in runs
+        ]  # type: ignore[index]
+    elif options.command == "forecast" and len(model.fitted.schema.controls.columns):
+        raise InputError("the model was trained with controls, so give the planned ones with --future")
+    if options.out:
+        pieces.write_result(job, runs, options.out, options.workers, options.scheduler)
+        return
+    for number, piece in enumerate(pieces.in_memory(job, runs)):
+        files.flat_table(piece).to_csv(sys.stdout, header=number == 0, index=False)
+
+
+def _runs(options: Namespace, model: KernelBayesFilter, wanted: tuple[str, ...]) -> list[roles.TableRun]:
+    """Checked in full, so that an error in the last run comes before any work."""
+    fitted = model.fitted
+    runs = inputs.model_runs(
+        open_sheet(options.table, inputs.notation(options)), options, fitted.schema, fitted.settings, wanted
+    )
+    for run in runs:
+        fitted.schema.clock.ticks(
+            replace(read_batch(observations=run.frames["observations"]).runs[0], label=run.label)
+        )
+    return runs
+
+
+def _plans(options: Namespace, model: KernelBayesFilter) -> list[roles.TableRun]:
+    fitted = model.fitted
+    if not len(fitted.schema.controls.columns):
+        raise InputError("the model was trained without controls, so --future has no use")
+    return inputs.model_runs(
+        open_sheet(options.future, inputs.notation(options)),
+        options,
+        fitted.schema,
+        fitted.settings,
+        ("controls",),
+    )
+
+
+def run_evaluate(options: Namespace) -> None:
+    if options.report:
+        inputs.require_output(options.report, (".html",), options.model, options.table)
+    model: KernelBayesFilter = inputs.load_as(options.model, KernelBayesFilter)
+    runs = _runs(options, model, ("states", "observations", "controls"))
+    report = model.evaluate(**inputs.by_role(runs), smooth=options.smooth)
+    report = report.assign_coords(sequence=[0 if run.label is None else run.label for run in runs])
+    if options.report:
+        from kbfilter.plots.pages import report_page
+
+        first = dict(runs[0].frames)
+        truth = first.pop("states")
+        posterior = (model.smooth if options.smooth else model.filter)(
+            first["observations"], first.get("controls")
+        )
+        with files.replacing(options.report) as fresh:
+            fresh.write_text(report_page(options.table.name, repr(model), report, posterior, truth), "utf-8")
+    print(scores_json(report) if options.json else scores_table(report))
+
+
+def scores_table(report: xr.Dataset) -> str:
+    tables = [report["scores"], report["level_coverage"].rename(level="coverage at")]
+    tables += [report["sequence_scores"]] * (report.sizes["sequence"] > 1)
+    frames = [table.to_pandas().rename_axis(index=None) for table in tables]
+    return "\n\n".join(
+        frame.rename_axis(columns=None if frame.columns.name == "metric" else frame.columns.name).to_string(
+            float_format="{:.4g}".format
+        )
+        for frame in frames
+    )  # type: ignore[call-overload]
+
+
+def scores_json(report: xr.Dataset) -> str:
+    def rows(table: xr.DataArray) -> dict[str, dict[str, float | None]]:
+        return {
+            str(key): {str(k): float(v) if np.isfinite(v) else None for k, v in row.items()}
+            for key, row in table.to_pandas().iterrows()
+        }  # type: ignore[operator, union-attr]
+
+    methods = rows(report["scores"])
+    details = {"rows": report.sizes["row"], "coverage_by_level": rows(report["level_coverage"])["kbfilter"]}
+    return json.dumps(
+        methods.pop("kbfilter")
+        | details
+        | {"baselines": methods, "sequences": rows(report["sequence_scores"])},
+        indent=2,
+    )
+
+
+def run_plot(options: Namespace) -> None:
+    from kbfilter.plots.pages import figure_of
+
+    out = options.out or options.result.with_suffix(".png")
+    inputs.require_output(out, PICTURES, options.result, options.truth)
+    posterior: Posterior = inputs.load_as(options.result, Posterior)
+    means, label = posterior.mean(), None
+    for name in (name for name in ("track", "sequence") if name in means.coords and means[name].ndim):
+        labels = {str(label): label for label in means[name].to_numpy()}
+        if (label := labels.get(options.run or next(iter(labels)))) is None:
+            raise InputError(
+                f"{options.result} has no {name} {options.run!r}; it has {', '.join(list(labels)[:12])}"
+            )
+        posterior = posterior.sel(**{name: label})
+    truth = None
+    if options.truth:
+        sheet = open_sheet(options.truth, Notation())
+        names = dict(zip(posterior.states, roles.match(sheet, posterior.states), strict=True))
+        runs = roles.split(
+            sheet,
+            {"states": names},
+            roles.special(sheet, None, "time"),
+            roles.special(sheet, None, "sequence"),
+        )
+        truth = next((run for run in runs if str(run.label) == str(label)), runs[0]).frames["states"]
+    with files.replacing(out) as fresh:
+        figure_of(posterior, options.kind, truth).savefig(fresh)
+    print(f"Wrote {out}")

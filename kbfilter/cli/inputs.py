@@ -1,0 +1,133 @@
+"""From command-line options to runs, settings and safe output paths."""
+
+import json
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from kbfilter.cli.parser import DEFAULT_PATTERNS
+from kbfilter.core.errors import InputError
+from kbfilter.labels.columns import Columns
+from kbfilter.labels.schema import Schema
+from kbfilter.loading import load
+from kbfilter.storage import files
+from kbfilter.tables import roles
+from kbfilter.tables.reading import open_sheet
+from kbfilter.tables.roles import TableRun
+from kbfilter.tables.sheet import Notation, Sheet
+
+
+def notation(options: Namespace) -> Notation:
+    return Notation(options.decimal, options.date_format)
+
+
+def load_as(path: Path, kind: type) -> Any:
+    if not isinstance(loaded := load(path), kind):
+        raise InputError(f"{path} holds a {type(loaded).__name__}, and this command needs a {kind.__name__}")
+    return loaded
+
+
+def require_output(path: Path, suffixes: Sequence[str], *inputs: Path | None) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"the output's name must end in {' or '.join(suffixes)}, and it is {path.name}")
+    for given in (given for given in inputs if given and given.exists()):
+        if (path.exists() and path.samefile(given)) or path.resolve() in given.resolve().parents:
+            raise InputError(f"the output {path} is also an input, and would be overwritten")
+    files.require_writable(path)
+
+
+def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any]]:
+    """Also returns the constructor's settings that name columns."""
+    sheet = open_sheet(options.table, notation(options))
+    time, sequence = (roles.special(sheet, getattr(options, name), name) for name in ("time", "sequence"))
+    chosen: dict[str, list[str]] = {}
+    # Roles that were spelled out claim their columns first.
+    for role in sorted(DEFAULT_PATTERNS, key=lambda role: getattr(options, role) is None):
+        given, taken = getattr(options, role), {time, sequence}.union(*chosen.values())
+        found = (
+            []
+            if options.series and role == "states"
+            else roles.match(sheet, given or [DEFAULT_PATTERNS[role]], role != "controls" or bool(given))
+        )
+        chosen[role] = [name for name in found if name not in taken]
+        if found and not chosen[role] and (given or role != "controls"):
+            raise InputError(f"the column {found[0]!r} cannot be one of the {role}, as it has another role")
+    runs = roles.split(
+        sheet, {role: {name: name for name in names} for role, names in chosen.items()}, time, sequence
+    )
+    periods = {
+        name: _number(value, "--periodic") for name, value in _pairs(sheet, options.periodic, "--periodic")
+    }
+    missing: dict[str, list[float]] = {}
+    for entry in options.missing:
+        pairs = (
+            _pairs(sheet, [entry], "--missing")
+            if "=" in entry
+            else [(name, entry) for name in chosen["observations"]]
+        )
+        for name, value in pairs:
+            missing.setdefault(name, []).extend(_number(part, "--missing") for part in value.split(","))
+    bounds = {
+        name: tuple(_number(end, "--bounds") if end else None for end in value.split(":"))
+        for name, value in _pairs(sheet, options.bounds, "--bounds")
+    }
+    return runs, {
+        "periodic": {name: period for name, period in periods.items() if name not in chosen["observations"]},
+        "periodic_observations": {
+            name: period for name, period in periods.items() if name in chosen["observations"]
+        },
+        "bounds": bounds,
+        "missing": missing,
+    }
+
+
+def model_runs(
+    sheet: Sheet, options: Namespace, schema: Schema, settings: str, wanted: Sequence[str]
+) -> list[TableRun]:
+    """The table's runs, with the `wanted` roles' columns under the model's names."""
+    chosen = {role: _matched(sheet, getattr(schema, role).columns, getattr(options, role)) for role in wanted}
+    trained = json.loads(settings).get("table", {})
+    time, sequence = (
+        roles.special(sheet, getattr(options, name), trained.get(name) or name)
+        for name in ("time", "sequence")
+    )
+    return roles.split(sheet, chosen, time, sequence)
+
+
+def by_role(runs: Sequence[TableRun]) -> dict[str, list[pd.DataFrame]]:
+    return {role: [run.frames[role] for run in runs] for role in runs[0].frames}
+
+
+def _matched(sheet: Sheet, columns: Columns, given: Sequence[str] | None) -> dict[str, str]:
+    if not (given or len(columns)):
+        return {}
+    found = roles.match(
+        sheet, given or (columns.names if columns.is_named else [DEFAULT_PATTERNS[columns.role]])
+    )
+    if len(found) != len(columns):
+        raise InputError(
+            f"the model takes {len(columns)} {columns.role}, and {sheet.source} gives {len(found)}"
+        )
+    if {name.casefold() for name in found} == {name.casefold() for name in columns.names}:
+        found = roles.match(sheet, columns.names)
+    return dict(zip(columns.names, found, strict=True))
+
+
+def _pairs(sheet: Sheet, entries: Sequence[str], option: str) -> list[tuple[str, str]]:
+    if malformed := [entry for entry in entries if "=" not in entry]:
+        raise InputError(f"{option} takes COLUMN=VALUE, not {malformed[0]!r}")
+    return [
+        (name, value)
+        for pattern, value in (entry.rsplit("=", 1) for entry in entries)
+        for name in roles.match(sheet, [pattern])
+    ]
+
+
+def _number(text: str, option: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"{option} needs a number, not {text!r}") from None

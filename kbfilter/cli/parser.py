@@ -1,0 +1,115 @@
+"""The commands and their options."""
+
+import argparse
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kbfilter import __version__
+
+DEFAULT_PATTERNS = {"states": "x_*", "observations": "y_*", "controls": "u_*"}
+ROLE_OPTIONS = {"states": "--state", "observations": "--observe", "controls": "--control"}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"kbfilter: error: {message} (see {self.prog} --help)\n")
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="kbfilter", description="Bayesian filtering with kernel mean embeddings, learned from examples."
+    )
+    parser.add_argument("--version", action="version", version=f"kbfilter {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+
+    demo = command("demo", "simulate a two-mode problem, track it, and draw the result")
+    demo.add_argument("--out", type=Path, default=Path("kbfilter-demo"), metavar="DIR")
+    _add_fit(command("fit", "learn a filter from a table of true states beside observations"))
+    _add_run(command("filter", "estimate the state at each row from the rows so far"))
+    smooth = _add_run(command("smooth", "estimate the state at each row from all the rows"))
+    smooth.add_argument("--lag", type=int, help="look only this many rows ahead")
+    forecast = _add_run(command("forecast", "predict the rows after the last"))
+    forecast.add_argument("--steps", type=int, help="default: 20, or the rows of --future")
+    forecast.add_argument(
+        "--future", type=Path, metavar="TABLE", help="the planned controls, one row per step"
+    )
+    forecast.add_argument("--of", choices=("states", "observations"), default="states")
+
+    evaluate = command("evaluate", "score a model on a table with true states")
+    evaluate.add_argument("model", type=Path)
+    _add_table(evaluate)
+    evaluate.add_argument("--smooth", action="store_true", help="score the smoother")
+    evaluate.add_argument("--json", action="store_true", help="print JSON")
+    evaluate.add_argument("--report", type=Path, metavar="PAGE.html", help="also write a self-contained page")
+
+    plot = command("plot", "draw a stored result")
+    plot.add_argument("result", type=Path)
+    plot.add_argument("-o", "--out", type=Path, help="default: the result's name with .png")
+    plot.add_argument("--kind", choices=("density", "track", "fan", "diagnostics"), default="density")
+    plot.add_argument("--truth", type=Path, metavar="TABLE", help="a table with the true states")
+    plot.add_argument("--run", metavar="LABEL", help="which sequence or track to draw; default: the first")
+    return parser
+
+
+def _add_table(command: argparse.ArgumentParser) -> None:
+    command.add_argument("table", type=Path, help="CSV, TSV, netCDF, Parquet or xlsx")
+    group = command.add_argument_group("columns", "COLS is names or patterns, separated by commas or spaces.")
+    for role, option in ROLE_OPTIONS.items():
+        group.add_argument(
+            option,
+            dest=role,
+            nargs="+",
+            action="extend",
+            metavar="COLS",
+            help=f"default: the model's, or {DEFAULT_PATTERNS[role]}",
+        )
+    group.add_argument("--time", metavar="COL", help="default: time")
+    group.add_argument("--sequence", metavar="COL", help="marks separate runs; default: sequence")
+    group.add_argument("--decimal", choices=".,", help="the decimal mark, where the table leaves it open")
+    group.add_argument(
+        "--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y, where the table leaves it open"
+    )
+
+
+def _add_fit(fit: argparse.ArgumentParser) -> None:
+    _add_table(fit)
+    repeatable: dict[str, Any] = {"action": "append", "default": []}
+    fit.add_argument("-o", "--out", type=Path, required=True, metavar="MODEL.nc")
+    fit.add_argument(
+        "--rule", default="auto", choices=("auto", "residual", "analogue", "kbr", "iw", "kalman")
+    )
+    fit.add_argument(
+        "--series", action="store_true", help="there are no true states; learn the observations' own dynamics"
+    )
+    fit.add_argument(
+        "--periodic",
+        metavar="COL=PERIOD",
+        help="an angle, among the states or the observations",
+        **repeatable,
+    )
+    fit.add_argument(
+        "--bounds", metavar="COL=LOW:HIGH", help="a state's range; an empty end is open", **repeatable
+    )
+    fit.add_argument("--missing", metavar="[COL=]VALUE", help="a value that means no reading", **repeatable)
+    fit.add_argument("--memory", type=float, nargs="*", metavar="RATE", help="fix the velocity memory")
+    fit.add_argument("--power", type=float, help="fix the tempering of the likelihood")
+    fit.add_argument("--atoms", type=int, help="fix the number of atoms")
+    fit.add_argument("--seed", type=int, default=0)
+
+
+def _add_run(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    command.add_argument("model", type=Path)
+    _add_table(command)
+    command.add_argument("-o", "--out", type=Path, help=".nc, .zarr or .csv; default: CSV on standard output")
+    command.add_argument("--ci-prob", type=float, default=0.9, help="the mass of the credible box")
+    command.add_argument(
+        "--grid", type=int, nargs="?", const=100, metavar="POINTS", help="add each state's density on a grid"
+    )
+    command.add_argument("--workers", type=int, help="share the sequences among this many processes")
+    command.add_argument(
+        "--scheduler", metavar="ADDRESS", help="share them on a Dask cluster that sees the output's folder"
+    )
+    return command

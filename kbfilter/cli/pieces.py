@@ -1,0 +1,213 @@
+"""Compute a result piece by piece, so that memory stays flat and an interrupted run can resume.
+
+A long result's finished pieces wait in a folder named after the output, with `.unfinished` added.
+The output itself is replaced only once every piece is there.
+"""
+
+import hashlib
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from tqdm import tqdm
+
+from kbfilter import __version__, saving
+from kbfilter.core.arrays import Array
+from kbfilter.core.threads import one_thread
+from kbfilter.estimator import KernelBayesFilter
+from kbfilter.loading import load
+from kbfilter.posterior import Posterior
+from kbfilter.storage import files, objects, results
+from kbfilter.tables.roles import TableRun
+
+PIECE_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Job:
+    model: KernelBayesFilter
+    command: str
+    arguments: Mapping[str, Any]
+    ci_prob: float
+    grid: Mapping[str, Array] | None
+    is_flat: bool  # only the summary is wanted
+
+    def whole(self, run: TableRun) -> xr.Dataset:
+        frames = dict(run.frames)
+        return self.stored(
+            getattr(self.model, self.command)(frames.pop("observations"), **frames, **self.arguments), run
+        )
+
+    def stored(self, posterior: Posterior, run: TableRun) -> xr.Dataset:
+        with one_thread():
+            dataset = (
+                posterior.summary(self.ci_prob)
+                if self.is_flat
+                else posterior.to_dataset(self.ci_prob, self.grid)
+            )
+        return (
+            dataset
+            if run.label is None
+            else dataset.assign_coords(
+                sequence=("time", pd.Index([run.label]).repeat(len(posterior)).to_numpy())
+            )
+        )
+
+    def fingerprint(self, runs: Sequence[TableRun]) -> str:
+        """Changes with anything that would change the result."""
+        model = objects.checksum(saving.encode(self.model.fitted, {}))
+        digest = hashlib.sha256(
+            repr(
+                (__version__, model, self.command, self.arguments, self.ci_prob, self.grid, self.is_flat)
+            ).encode()
+        )
+        for run in runs:
+            digest.update(repr(run.label).encode())
+            for frame in run.frames.values():
+                digest.update(pd.util.hash_pandas_object(frame).to_numpy().tobytes())
+        return digest.hexdigest()
+
+
+def in_memory(job: Job, runs: Sequence[TableRun]) -> Iterator[xr.Dataset]:
+    for run in runs:
+        if job.command != "filter":
+            yield job.whole(run)
+            continue
+        tracker = job.model.start()
+        for start in range(0, len(run), PIECE_ROWS):
+            yield _next_piece(job, tracker, run, start)
+
+
+def write_result(
+    job: Job, runs: Sequence[TableRun], path: Path, workers: int | None, scheduler: str | None
+) -> None:
+    if sum(map(len, runs)) <= PIECE_ROWS and not (workers or scheduler):
+        files.write(path, [_joined(list(in_memory(job, runs)))])
+        return
+    folder, fingerprint = path.with_name(path.name + ".unfinished").resolve(), job.fingerprint(runs)
+    own = folder / fingerprint[:16]
+    own.mkdir(parents=True, exist_ok=True)
+    groups = _grouped(
+        runs, PIECE_ROWS if not (workers or scheduler) else min(PIECE_ROWS, sum(map(len, runs)) // 16)
+    )
+    tasks = [(job, group, own / f"{number:06}") for number, group in enumerate(groups)]
+    with tqdm(total=sum(map(len, runs)), unit=" rows", disable=None, leave=False) as bar:
+        if workers or scheduler:
+            _distribute(tasks, workers, scheduler, bar)
+        else:
+            for task in tasks:
+                _work(*task, bar)
+    paths = sorted(own.glob("*.piece.nc"))
+    widths = (
+        {}
+        if job.is_flat
+        else {dim: max(_size(piece, dim) for piece in paths) for dim in ("component", "atom")}
+    )
+    files.write(path, (results.padded(files.open_dataset(piece), **widths) for piece in paths))
+    shutil.rmtree(own)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def _grouped(runs: Sequence[TableRun], rows: int) -> list[list[TableRun]]:
+    """Short runs share a piece, and a long one is a group of its own."""
+    groups: list[list[TableRun]] = []
+    filled = rows
+    for run in runs:
+        if not groups or filled + len(run) > rows:
+            groups.append([])
+            filled = 0
+        groups[-1].append(run)
+        filled += len(run)
+    return groups
+
+
+def _work(job: Job, group: Sequence[TableRun], stem: Path, bar: "tqdm[Any] | None" = None) -> int:
+    """Write whichever of a group's pieces are not there yet."""
+    is_split = job.command == "filter" and len(group[0]) > PIECE_ROWS
+    tracker = None
+    for start in range(0, len(group[0]) if is_split else 1, PIECE_ROWS):
+        piece, checkpoint = (Path(f"{stem}-{start:010}.{kind}.nc") for kind in ("piece", "tracker"))
+        if not piece.exists():
+            if is_split:
+                tracker = tracker or (
+                    load(f"{stem}-{start - PIECE_ROWS:010}.tracker.nc") if start else job.model.start()
+                )
+                dataset = _next_piece(job, tracker, group[0], start)
+                tracker.save(checkpoint)  # before the piece, whose presence promises it
+            else:
+                dataset = _joined([job.whole(run) for run in group])
+            files.write(piece, [dataset])
+        if bar is not None:
+            bar.update(min(PIECE_ROWS, len(group[0]) - start) if is_split else sum(map(len, group)))
+    return sum(map(len, group))
+
+
+def _next_piece(job: Job, tracker: Any, run: TableRun, start: int) -> xr.Dataset:
+    return job.stored(
+        tracker.extend(
+            **{role: frame.iloc[start : start + PIECE_ROWS] for role, frame in run.frames.items()}
+        ),
+        run,
+    )
+
+
+def _distribute(
+    tasks: Sequence[tuple[Job, Sequence[TableRun], Path]],
+    workers: int | None,
+    scheduler: str | None,
+    bar: "tqdm[Any]",
+) -> None:
+    files.require_extra("distributed", "dask", "sharing the work")
+    from distributed import Client, LocalCluster, as_completed
+
+    with ExitStack() as stack:
+        local = {
+            "n_workers": workers,
+            "threads_per_worker": 1,
+            "dashboard_address": None,
+            "host": "127.0.0.1",
+        }
+        client = stack.enter_context(Client(scheduler or stack.enter_context(LocalCluster(**local))))
+        for future in as_completed([client.submit(_work, *task, pure=False) for task in tasks]):
+            bar.update(future.result())
+
+
+def _joined(datasets: Sequence[xr.Dataset]) -> xr.Dataset:
+    widths = {
+        dim: max(dataset.sizes[dim] for dataset in datasets)
+        for dim in ("component", "atom")
+        if dim in datasets[0].dims
+    }
+    padded = [results.padded(dataset, **widths) for dataset in datasets]
+    return xr.concat(padded, "time", data_vars="minimal", coords="minimal", compat="override")
+
+
+def _size(piece: Path, dim: str) -> int:
+    with xr.open_dataset(piece, engine="h5netcdf", decode_cf=False) as dataset:
+        return int(dataset.sizes[dim])
+
+
+def training_grid(model: KernelBayesFilter, points: int, of: str) -> dict[str, Array]:
+    """Axes that every piece can share: the training range, with a margin."""
+    role = getattr(model.fitted.schema, of)
+    states, space = model.fitted.ensemble.region.states, role.space
+    low, high = (
+        (states.min(0) - 0.5, states.max(0) + 0.5)
+        if of == "states"
+        else (np.full(space.size, -5.0), np.full(space.size, 5.0))
+    )
+    ticks = space.restore_within(
+        np.linspace(
+            np.where(space.angles, -np.pi, low.clip(space.low)),
+            np.where(space.angles, np.pi, high.clip(max=space.high)),
+            points,
+        )
+    )
+    return dict(zip(role.columns.names, ticks.T, strict=True))
