@@ -20,7 +20,7 @@ from kbfilter.labels.sequences import Table
 from kbfilter.labels.training import Bounds, Periods, declared_space
 from kbfilter.posterior import Posterior
 from kbfilter.recovery.cloud import Cloud
-from kbfilter.recovery.estimate import AS_IS, Pending
+from kbfilter.recovery.estimate import Pending
 from kbfilter.recovery.series import Series
 
 MOST_POOLED_ATOMS = 20_000
@@ -79,7 +79,7 @@ def _pending(embedding: Embedding, space: Space) -> Pending:
     cloud = Cloud(
         points.T[None], weights[None], Grain(1e-3 * spacing, 0.5 * spacing, sharpness, MOST_POOLED_ATOMS)
     )
-    return Pending((cloud,), np.ones((1, 1)), AS_IS[None], np.zeros(1), space, None, {})
+    return Pending.plain(cloud, space)
 
 
 def _spacing(points: Array, weights: Array, embedding: Embedding, space: Space) -> Array:

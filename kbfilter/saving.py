@@ -47,7 +47,7 @@ class Position:
 CLASSES = (
     Position, fitted.Fitted, baselines.KalmanDecoder, mixing.Candidate, training.Usage,
     schema.Schema, schema.Role, columns.Columns, clock.Clock, clock.Moment,
-    ensemble.Ensemble, ensemble.Watch, ensemble.Progress, estimate.Region,
+    ensemble.Ensemble, ensemble.Watch, ensemble.Progress, estimate.Region, estimate.Widening,
     filtering.Filter, filtering.HistoryFilter, filtering.Carry, belief.Belief,
     moving.MovingAtoms, lattice.Lattice, analogue.Analogues, published.SumRule, KalmanSumRule,
     modelled.ModelSumRule, modelled.HerdedSumRule,

@@ -10,7 +10,7 @@ from kbfilter.core.belief import Belief, Rows
 from kbfilter.core.space import Space
 from kbfilter.inference.filtering import Carry, Filter, Member, Trace
 from kbfilter.learning.history import running_average
-from kbfilter.recovery.estimate import Pending, Region, Stored
+from kbfilter.recovery.estimate import Pending, Region, Stored, Widening
 
 OUTLIER = 6.0
 ALARM_RATE = 0.25
@@ -61,7 +61,7 @@ class Ensemble:
 
     members: tuple[Member, ...]
     shares: Array  # (member,)
-    widths: Array  # (member, variant)
+    widening: Widening
     space: Space
     region: Region
     watch: Watch
@@ -108,6 +108,6 @@ class Ensemble:
         lost = np.minimum(np.maximum(alarms - self.watch.limit, 0), MOST_LOST)
         clouds = tuple(trace.cloud for trace in traces)
         estimate = Pending(
-            clouds, np.maximum(shares, 0), self.widths, lost, self.space, self.region, recorded
+            clouds, np.maximum(shares, 0), self.widening, lost, self.space, self.region, recorded
         )
         return estimate, Progress(tuple(trace.carry for trace in traces), float(alarms[-1]))

@@ -11,7 +11,7 @@ from kbfilter.core.space import Space
 from kbfilter.inference.ensemble import Ensemble, Progress
 from kbfilter.inference.filtering import Carry, Filter
 from kbfilter.recovery.cloud import Cloud
-from kbfilter.recovery.estimate import AS_IS, Estimate, Pending
+from kbfilter.recovery.estimate import Estimate, Pending
 from kbfilter.recovery.series import lightened
 
 
@@ -36,10 +36,7 @@ def forecast_observations(
         Cloud(points[None], weights[None], grain)
         for points, weights in _observed(ensemble.lead, progress.carries[0], rows, seed)
     )
-    return [
-        Pending((cloud,), np.ones((1, 1)), AS_IS[None], np.zeros(1), space, None, {}).stored()
-        for cloud in clouds
-    ]
+    return [Pending.plain(cloud, space).stored() for cloud in clouds]
 
 
 def _observed(lead: Filter, carry: Carry, rows: Rows, seed: int) -> Iterator[tuple[Array, Array]]:
@@ -75,6 +72,6 @@ def _filters_only(ensemble: Ensemble, progress: Progress) -> tuple[Ensemble, Pro
         ensemble,
         members=tuple(ensemble.members[k] for k in kept),
         shares=shares / shares.sum(),
-        widths=ensemble.widths[kept],
+        widening=replace(ensemble.widening, shares=ensemble.widening.shares[kept]),
     )
     return fewer, replace(progress, carries=tuple(carries))

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import expit, gammaln
 
 from kbfilter.core.arrays import Array
+from kbfilter.learning.examples import Pairs
 from kbfilter.learning.lengths import tune_design
 from kbfilter.learning.regression import Regression
 
@@ -28,12 +29,9 @@ class CountSensor:
     is_binary: Array  # (channel, 1)
 
     @classmethod
-    def fit(
-        cls, states: Array, state_angles: Array, folds: Array, observations: Array, channels: Array
-    ) -> tuple["CountSensor", Array]:
+    def fit(cls, pairs: Pairs, channels: Array) -> tuple["CountSensor", Array]:
         """Also returns each channel's held-out variance, as a multiple of a Poisson count's."""
-        order = np.argsort(folds, kind="stable")
-        counts = observations[channels][:, order]
+        counts = pairs.observations[channels]
         present, known = np.isfinite(counts), np.nan_to_num(counts)
         is_binary = known.max(1, keepdims=True) <= 1
         usual = known.sum(1, keepdims=True) / present.sum(1, keepdims=True)
@@ -44,7 +42,7 @@ class CountSensor:
         def rate_of(logs: Array) -> Array:
             return np.asarray(np.where(is_binary, expit(logs), np.exp(logs)))
 
-        design = tune_design(states[:, order], state_angles, folds[order], np.sqrt(counts), RANK)
+        design = tune_design(pairs.states, pairs.state_angles, pairs.folds, np.sqrt(counts), RANK)
         # On the log scale a rate is smoother than its root, and its prior spread is about 1.5.
         design = replace(
             design.with_basis(0.8 * design.basis.rates, design.basis.centres), ridges=np.array([1, 0.3])
@@ -68,7 +66,7 @@ class CountSensor:
 
     def respond(self, points: Array) -> tuple[Array, ...]:
         """The log likelihood's slope in the count, stacked on its value at zero."""
-        logs = np.minimum(np.maximum(self.log_rate(points), self.log_range[0]), self.log_range[1])
+        logs = self.log_rate(points).clip(*self.log_range)
         shape = np.where(self.is_binary, 1, self.shape)
         softened = np.log1p(np.exp(logs) / shape)
         return (np.concatenate([logs - ~self.is_binary * softened, -shape * softened]),)

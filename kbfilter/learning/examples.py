@@ -2,17 +2,29 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, scattered
 from kbfilter.core.belief import Rows
 from kbfilter.core.errors import InputError
 from kbfilter.core.space import Space
 from kbfilter.learning.ridge import FOLDS
+from kbfilter.learning.trend import MOST_ROWS
 
 BLOCKS = 5 * FOLDS
 LEAST_TRANSITIONS = 5
+
+
+class Pairs(NamedTuple):
+    """States beside their observations, sorted by fold."""
+
+    states: Array  # (coordinate, row)
+    state_angles: Array
+    folds: Array
+    observations: Array  # (channel, row)
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,11 @@ class Examples:
         return np.asarray(self.blocks % FOLDS)
 
     @property
+    def rank(self) -> int:
+        """The most bumps that a regression may have. With memory, more cost much and gain little."""
+        return 128 if self.memory else 256
+
+    @property
     def observation_angles(self) -> Array:
         return self.observation_space.angles
 
@@ -67,6 +84,17 @@ class Examples:
         moves = self.space.difference(self.states[later, :size], self.states[later - 1, :size])
         velocities[later] = moves / self.rows.elapsed[later, None]
         return velocities
+
+    def pairs(self, observations: Array) -> Pairs:
+        rows = self.known[scattered(len(self.known), MOST_ROWS)]
+        rows = rows[np.argsort(self.folds[rows], kind="stable")]
+        return Pairs(
+            self.states[rows].T,
+            self.state_angles,
+            self.folds[rows],
+            observations[rows].T.astype(float),
+            self.rank,
+        )
 
     def require_transitions(self, usable: Array) -> None:
         if len(usable) < LEAST_TRANSITIONS:

@@ -34,7 +34,7 @@ class LearnedMotion:
     score: float  # the mean log density of held-out moves
 
     @classmethod
-    def fit(cls, examples: Examples, rank: int = 256) -> "LearnedMotion":
+    def fit(cls, examples: Examples, rank: int | None = None) -> "LearnedMotion":
         rows, later, size = examples.rows, examples.arrivals, examples.space.size
         later = later[np.isfinite(rows.controls[later]).all(1)]
         examples.require_transitions(later)
@@ -44,7 +44,7 @@ class LearnedMotion:
         angles = np.r_[examples.state_angles[:width], np.zeros(drives.shape[1], bool)]
         velocities = examples.velocities[later].T
         trend, residuals = fit_trend(
-            inputs, angles, examples.folds[later], velocities, np.zeros(size, bool), rank
+            inputs, angles, examples.folds[later], velocities, np.zeros(size, bool), rank or examples.rank
         )
         noise, spreads = fit_noise(residuals), trend(inputs)[1]
         score = float(noise.log_density(residuals.T[None]).mean() - np.log(spreads).sum(0).mean())

@@ -98,8 +98,7 @@ class ChannelNoise:
         """Where `residuals` (..., channel, point) fall in the flattened tables."""
         position = residuals * np.float32(CELLS_PER_SPREAD)
         position += REACH * CELLS_PER_SPREAD
-        np.maximum(position, 0, out=position)
-        cells = np.minimum(position, len(TICKS) - 1, out=position).astype(np.intp)
+        cells = position.clip(0, len(TICKS) - 1, out=position).astype(np.intp)
         cells += channels[:, None] * len(TICKS)
         return np.asarray(cells)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.space import wrap
+from kbfilter.learning.examples import Pairs
 from kbfilter.learning.noise import ChannelNoise
 from kbfilter.learning.ridge import equal_rows
 from kbfilter.learning.trend import Trend, fit_trend
@@ -18,18 +19,9 @@ class ReadingSensor:
     noise: ChannelNoise
 
     @classmethod
-    def fit(
-        cls,
-        states: Array,
-        state_angles: Array,
-        folds: Array,
-        observations: Array,
-        angles: Array,
-        channels: Array,
-    ) -> "ReadingSensor":
-        """`states` is (coordinate, row) and `observations` is (channel, row)."""
-        readings = observations[channels]
-        trend, residuals = fit_trend(states, state_angles, folds, readings, angles[channels])
+    def fit(cls, pairs: Pairs, channels: Array, angles: Array) -> "ReadingSensor":
+        states, readings = pairs.states, pairs.observations[channels]
+        trend, residuals = fit_trend(states, pairs.state_angles, pairs.folds, readings, angles, pairs.rank)
         # A rounded reading says nothing finer than its last digit.
         digits = np.array([np.median(np.diff(np.unique(r[np.isfinite(r)]))) for r in readings])
         least = np.maximum(0.5 * digits / np.median(trend(states)[1], axis=1), 0.05)

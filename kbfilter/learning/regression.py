@@ -52,7 +52,7 @@ class Basis:
         if len(bumps):
             np.matmul(squared_rates, z * z, out=table[0])
             np.matmul(exponents, table[: 1 + size], out=bumps)
-            np.maximum(bumps, -40, out=bumps)  # denormal numbers are slow
+            bumps.clip(-40, 0, out=bumps)  # denormal numbers are slow
             np.exp(bumps, out=bumps)
         return table[1:]
 

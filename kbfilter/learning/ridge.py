@@ -12,6 +12,7 @@ from kbfilter.core.arrays import Array
 from kbfilter.learning.regression import Basis, Regression
 
 FOLDS = 4
+PROBES = 16
 OFF = 1e14
 # Multipliers of the (linear, bump) penalties, simplest first: a constant, a line, then ever freer curves.
 PATH = np.array([(OFF, OFF), (1, OFF), *((max(k, 1), k) for k in (300, 30, 5, 1, 0.2, 0.03))])
@@ -114,6 +115,19 @@ class Design:
             np.stack([trials[k][1][j] for j, k in enumerate(best)]),
             np.array(options)[best],
         )
+
+    def probes(self, weights: Array) -> Array:
+        """Coefficients (fold + 1, probe, feature) of a few draws of the fit's own error, in units of the noise.
+
+        The squares of the draws at a point add up to about the fit's variance there, which would cost far more
+        to compute exactly.
+        """
+        grams = self.normal_equations(np.zeros((0, len(weights))), weights)[0] + self.penalty(np.ones(2))
+        variances, axes = np.linalg.eigh(grams)
+        size = len(self.features)
+        mixing = np.linalg.qr(np.random.default_rng(0).standard_normal((size, min(size, PROBES))))[0]
+        roots = (axes / np.sqrt(variances.clip(1e-12))[:, None]) @ axes.mT
+        return np.asarray(mixing.T @ roots * np.sqrt(size / mixing.shape[1]))
 
     def regression(self, coefficients: Array) -> Regression:
         basis = self.basis

@@ -5,13 +5,12 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.arrays import Array
 from kbfilter.learning.counts import CountSensor
 from kbfilter.learning.examples import Examples
 from kbfilter.learning.history import Innovations
 from kbfilter.learning.readings import ReadingSensor
 from kbfilter.learning.ridge import equal_rows
-from kbfilter.learning.trend import MOST_ROWS
 
 LEAST_READINGS = 5
 
@@ -46,30 +45,26 @@ class SensorBank:
 
     @classmethod
     def fit(cls, examples: Examples) -> "SensorBank":
-        known = examples.known[scattered(len(examples.known), MOST_ROWS)]
-        given = (examples.states[known].T, examples.state_angles, examples.folds[known])
-        observations = examples.rows.observations[known].T.astype(float)
-        useful = useful_channels(observations)
+        pairs = examples.pairs(examples.rows.observations)
+        useful = useful_channels(pairs.observations)
         counts = useful[examples.counts[useful]]
         parts: list[Sensor] = []
         if len(counts):
-            counter, excess = CountSensor.fit(*given, observations, counts)
+            counter, excess = CountSensor.fit(pairs, counts)
             # Whole numbers much steadier than counts, or large and much noisier, are rounded readings.
-            rounded = (excess < 0.7) | ((excess > 1.5) & (np.nanmean(observations[counts], axis=1) > 10))
-            counts = counts[~rounded]
-            if len(counts):
-                parts.append(CountSensor.fit(*given, observations, counts)[0] if rounded.any() else counter)
+            is_large = np.nanmean(pairs.observations[counts], axis=1) > 10
+            rounded = (excess < 0.7) | ((excess > 1.5) & is_large)
+            if len(counts := counts[~rounded]):
+                parts.append(CountSensor.fit(pairs, counts)[0] if rounded.any() else counter)
         if len(readings := np.setdiff1d(useful, counts)):
-            parts.append(ReadingSensor.fit(*given, observations, examples.observation_angles, readings))
-        return cls(tuple(parts), len(observations))
+            parts.append(ReadingSensor.fit(pairs, readings, examples.observation_angles[readings]))
+        return cls(tuple(parts), len(pairs.observations))
 
     def with_innovations(self, examples: Examples, innovations: Innovations) -> "SensorBank":
         """Add a sensor for the channels that `innovations` appends."""
-        known = examples.known[scattered(len(examples.known), MOST_ROWS)]
-        observations = innovations(examples.rows, None)[0].observations[known].T.astype(float)
-        channels = self.size + useful_channels(observations[self.size :])
-        given = (examples.states[known].T, examples.state_angles, examples.folds[known])
-        added = ReadingSensor.fit(*given, observations, np.zeros(len(observations), bool), channels)
+        pairs = examples.pairs(innovations(examples.rows, None)[0].observations)
+        channels = self.size + useful_channels(pairs.observations[self.size :])
+        added = ReadingSensor.fit(pairs, channels, np.zeros(len(channels), bool))
         return SensorBank((*self.parts, added), 2 * self.size)
 
     def respond(self, points: Array) -> list[Any]:

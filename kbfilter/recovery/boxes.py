@@ -5,7 +5,7 @@ from scipy.special import ndtr, ndtri
 
 from kbfilter.core.arrays import Array, blocks
 from kbfilter.core.mixture import Mixture, sobol
-from kbfilter.core.space import TURN, wrap
+from kbfilter.core.space import TURN, Space, wrap
 from kbfilter.recovery.density import Chart, Density
 
 GENZ_POINTS = 64
@@ -159,6 +159,13 @@ def box(density: Density, mass: float, smallest: bool = False) -> tuple[Array, A
         boxes.append(found)
         masses.append(held)
     return _reported(density, np.concatenate(boxes)), np.concatenate(masses)
+
+
+def holds(space: Space, ends: Array, points: Array) -> Array:
+    """Whether each of the boxes (..., coordinate, 2) holds its point (..., coordinate)."""
+    above = points - ends[..., 0]
+    above = np.where(space.angles, above % TURN, above)
+    return np.asarray(((above >= 0) & (above <= ends[..., 1] - ends[..., 0])).all(-1))
 
 
 def _reported(density: Density, ends: Array) -> Array:

@@ -13,10 +13,11 @@ from kbfilter.core.mixture import Mixture, blend, chain
 from kbfilter.core.space import Space, lift
 from kbfilter.recovery.cloud import Cloud, thin
 
-WIDTHS = np.array([0.7, 1.0, 1.4, 2.0, 4.0])
+WIDTHS = np.array([0.5, 0.75, 1.0, 1.4, 2.0, 4.0])
 AS_IS = np.r_[WIDTHS == 1, 0.0]
 """Shares of each width, and last of a density as broad as the training states."""
 
+MEMBER_COMPONENTS = 10
 MIXTURE_BYTES = 5000
 ATOM_BYTES = 2500
 
@@ -67,10 +68,27 @@ def broadened(mixture: Mixture, covariance: Array) -> Mixture:
     return Mixture(np.ones((steps, 1)), mixture.mean()[:, None], np.tile(2 * covariance, (steps, 1, 1, 1)))
 
 
-def widened(mixture: Mixture, covariance: Array, wanted: Array) -> list[Mixture]:
-    """The `wanted` ones of a density's variants: one for each width, then a broad one. None moves the mean."""
-    variants = [replace(mixture, covariances=mixture.covariances * width**2) for width in WIDTHS[wanted[:-1]]]
-    return [*variants, broadened(mixture, covariance)] if wanted[-1] else variants
+@dataclass(frozen=True)
+class Widening:
+    """How each member's density is stretched into variants: one for each width, then a broad one."""
+
+    widths: Array
+    shares: Array  # (member, variant), each row summing to 1
+
+    def variants(self, member: int, mixture: Mixture, covariance: Array) -> list[Mixture]:
+        """Those with a share. None of them moves the mean."""
+        wanted = self.shares[member] > 0
+        variants = [
+            replace(mixture, covariances=mixture.covariances * width**2) for width in self.widths[wanted[:-1]]
+        ]
+        return [*variants, broadened(mixture, covariance)] if wanted[-1] else variants
+
+    def apply(self, mixtures: Sequence[Mixture], member_shares: Array, covariance: Array) -> Mixture:
+        """Blend the members' densities, whose shares are (step or 1, member)."""
+        variants = [
+            one for k, mixture in enumerate(mixtures) for one in self.variants(k, mixture, covariance)
+        ]
+        return blend(variants, (member_shares[:, :, None] * self.shares)[:, self.shares > 0])
 
 
 @dataclass(frozen=True)
@@ -103,11 +121,19 @@ class Pending:
 
     clouds: tuple[Cloud, ...]
     shares: Array  # (step, member)
-    widths: Array  # (member, variant); see AS_IS
+    widening: Widening
     lost: Array  # (step,) the share given to a broad density, as the observations stop fitting
     space: Space
     region: Region | None  # None for embeddings from elsewhere
     recorded: dict[str, Array]  # diagnostics taken while filtering
+
+    @classmethod
+    def plain(cls, cloud: Cloud, space: Space) -> "Pending":
+        """One cloud, recovered as it is."""
+        steps = len(cloud)
+        return cls(
+            (cloud,), np.ones((steps, 1)), Widening(WIDTHS, AS_IS[None]), np.zeros(steps), space, None, {}
+        )
 
     def __len__(self) -> int:
         return len(self.shares)
@@ -134,13 +160,10 @@ class Pending:
         room = stored_sizes(self.space.size)[0]
         if self.region is None:
             return self.clouds[0].recover(self.space.angles, min(room, 32))
-        variants, shares = [], []
-        for cloud, member_share, widths in zip(self.clouds, self.shares.T, self.widths, strict=True):
-            variants += widened(
-                cloud.recover(self.space.angles, min(room - 1, 10)), self.region.covariance, widths > 0
-            )
-            shares.append(np.outer(member_share, widths[widths > 0]))
-        body = blend(variants, np.hstack(shares)).reduced(room - 1)
+        mixtures = [
+            cloud.recover(self.space.angles, min(room - 1, MEMBER_COMPONENTS)) for cloud in self.clouds
+        ]
+        body = self.widening.apply(mixtures, self.shares, self.region.covariance).reduced(room - 1)
         floor = np.maximum(self.lost, RESTART)
         return blend([body, broadened(body, self.region.covariance)], np.c_[1 - floor, floor])
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 from kbfilter.core.arrays import Array, blocks
-from kbfilter.core.space import TURN
 from kbfilter.recovery import boxes, moments
 from kbfilter.recovery.density import Density
 
@@ -14,14 +13,12 @@ def row_scores(density: Density, truth: Array, levels: Array) -> dict[str, Array
     """`truth` is (step, coordinate) in standard units. `covered` and `volume` are (step, level)."""
     space = density.space
     ends = np.stack([boxes.box(density, level)[0] for level in levels], 1)
-    above = truth[:, None] - ends[..., 0]
-    above, widths = np.where(space.angles, above % TURN, above), np.diff(ends)[..., 0]
     return {
         "error": np.linalg.norm(space.difference(moments.mean(density), truth) * space.scale, axis=1),
         "nll": space.log_volume - density.log_density(truth[:, None])[:, 0],
         "energy_score": _energy_score(density, truth),
-        "covered": ((above >= 0) & (above <= widths)).all(2),
-        "volume": (widths * space.scale).prod(2),
+        "covered": boxes.holds(space, ends, truth[:, None]),
+        "volume": (np.diff(ends)[..., 0] * space.scale).prod(2),
         "pit": boxes.marginal_cdf(density, truth),
     }
 

@@ -18,7 +18,7 @@ from kbfilter.learning.examples import Examples
 
 MOST_ATOMS = 4000
 CONTROL_WIDTH = 0.5
-MEMORY_WEIGHT = 0.2
+MEMORY_WEIGHT = 0.3
 BLUR = 0.004
 
 

@@ -70,7 +70,7 @@ class MovingAtoms:
         if not self.space.is_flat:
             points[:size] = self.space.fold(points[:size].T).T
         # Motion that diverges through a long gap must not overflow.
-        np.minimum(np.maximum(points, -FAR, out=points), FAR, out=points)
+        points.clip(-FAR, FAR, out=points)
         return Belief(points, self._with_scouts(roots.take(parents) * importance, doubt), parents)
 
     def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array) -> Array:

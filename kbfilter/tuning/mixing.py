@@ -1,18 +1,22 @@
 """From the finalists' trials to one calibrated ensemble, and a record of why."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.inference.ensemble import Ensemble, Watch
 from kbfilter.inference.filtering import Filter
-from kbfilter.recovery.estimate import AS_IS
-from kbfilter.tuning.stacking import sparse_shares
+from kbfilter.recovery import boxes
+from kbfilter.recovery.density import Density
+from kbfilter.recovery.estimate import AS_IS, WIDTHS, Widening
+from kbfilter.tuning.stacking import stack
 from kbfilter.tuning.trials import Trial, Trials
 
-SECOND_FILTER_PRICE = 0.02  # nats a row; another member makes every step slower
+GOOD_COVERAGE = (0.88, 0.925)  # of the 90% box
+COVERAGE_PRICE = 4.0  # nats a row, per unit of coverage outside that range
+STRETCH = 1.08
 STANDBY = 1e-4
 
 
@@ -26,12 +30,12 @@ class Candidate:
 
 def mix(finalists: Sequence[Trial], trials: Trials) -> tuple[Ensemble, tuple[Candidate, ...]]:
     """The first finalist is preferred in a tie, and must be a `Filter`."""
-    shares = _shares(finalists)
+    shares = stack(np.array([trial.densities for trial in finalists]))
     totals = shares.sum(1)
     filters = [k for k, trial in enumerate(finalists) if isinstance(trial.member, Filter)]
     lead = max(filters, key=lambda k: (totals[k], finalists[k].score))
     if not totals[lead]:
-        shares[lead] = STANDBY * _shares([finalists[lead]])[0]
+        shares[lead] = STANDBY * stack(finalists[lead].densities[None])[0]
     kept = [lead, *(k for k in np.flatnonzero(totals) if k != lead)]
     ensemble = assemble([finalists[k] for k in kept], shares[kept])
     share_of = {id(finalists[k]): float(share) for k, share in zip(kept, ensemble.shares, strict=True)}
@@ -47,7 +51,7 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
     return Ensemble(
         tuple(trial.member for trial in members),
         weights / weights.sum(),
-        shares / weights[:, None],
+        _covering(members, weights / weights.sum(), Widening(WIDTHS, shares / weights[:, None])),
         examples.space,
         trials.region,
         watch,
@@ -55,13 +59,29 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
     )
 
 
-def _shares(finalists: Sequence[Trial]) -> Array:
-    """(finalist, variant)."""
-    densities = np.hstack([trial.densities for trial in finalists])
-    owners = np.repeat(np.arange(len(finalists)), len(AS_IS))
-    scores = np.array([trial.score - SECOND_FILTER_PRICE * (k > 0) for k, trial in enumerate(finalists)])
-    first = int(scores.argmax() * len(AS_IS) + AS_IS.argmax())
-    return sparse_shares(densities, first, SECOND_FILTER_PRICE, owners).reshape(len(finalists), -1)
+def _covering(members: Sequence[Trial], shares: Array, widening: Widening) -> Widening:
+    """The best log score often comes with boxes that are too wide. Give up a little of it to make them hold."""
+    if len(members) == 1 and (widening.shares == AS_IS).all():
+        return widening
+    trials, (least, most) = members[0].trials, GOOD_COVERAGE
+    truth = trials.truth(trials.scored)
+
+    def cost(option: Widening) -> tuple[float, float]:
+        mixture = option.apply([trial.mixture for trial in members], shares[None], trials.region.covariance)
+        density = Density(mixture, trials.examples.space)
+        covered = boxes.holds(density.space, boxes.box(density, 0.9)[0], truth).mean()
+        nll = -density.log_density(truth[:, None]).clip(-20).mean()
+        return nll + COVERAGE_PRICE * max(least - covered, covered - most, 0), covered
+
+    lowest, covered = cost(widening)
+    stride = 1 / STRETCH if covered > most else STRETCH
+    while not least <= covered <= most:
+        option = replace(widening, widths=widening.widths * stride)
+        found, covered = cost(option)
+        if not found < lowest:
+            break
+        widening, lowest = option, found
+    return widening
 
 
 def _record(trial: Trial, share: float) -> Candidate:

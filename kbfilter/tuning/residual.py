@@ -20,6 +20,7 @@ from kbfilter.tuning.trials import Trial, Trials
 from kbfilter.updates.density import DensityUpdate
 
 Memory = tuple[float, ...]
+SKETCH_ATOMS = 384
 RESOLVED = 2.5  # effective atoms per coordinate at which a lattice's error stops mattering
 
 
@@ -52,7 +53,7 @@ class Workshop:
             self._sensors[key] = self.settings.sensor or SensorBank.fit(self.examples(*key))
         return self._sensors[key]
 
-    def plain(self, power: float) -> Trial:
+    def plain(self, power: float, sketch: bool) -> Trial:
         """With no memory: on a lattice where one resolves the posterior, and otherwise with moving atoms."""
         examples, motion, size = self.trials.examples, self.motion(()), self.trials.examples.space.size
         is_simple = size <= 2 and examples.space.is_flat and not self.settings.atoms
@@ -73,22 +74,41 @@ class Workshop:
                 if (resolution := trial.effective_atoms ** (1 / size)) >= RESOLVED:
                     return trial
                 spacing = spacing * max(resolution - 0.3, 0.8) / RESOLVED * (1.1 if size == 2 else 0.7)
-        return self.moving((), power)
+        return self.moving((), power, sketch=sketch)
 
-    def moving(self, memory: Memory, power: float, controlled: bool = False, whitened: bool = False) -> Trial:
-        size, sensor, innovations = self.trials.examples.space.size, self.sensor(memory, controlled), None
-        atoms = self._moving_atoms(memory, controlled, self.settings.atoms or (1024 if size <= 2 else 2048))
+    def moving(
+        self,
+        memory: Memory,
+        power: float,
+        controlled: bool = False,
+        whitened: bool = False,
+        sketch: bool = False,
+    ) -> Trial:
+        """A `sketch` has few atoms, which is enough to rank it; see `finished`."""
+        sensor, innovations = self.sensor(memory, controlled), None
+        atoms = self._moving_atoms(
+            memory, controlled, min(SKETCH_ATOMS, self._count) if sketch else self._count
+        )
         if whitened:
             innovations = Innovations(self.clues.persistence)
             sensor = sensor.with_innovations(self.examples(memory, controlled), innovations)
-        name = (
-            f"residual, {atoms.count} moving atoms"
-            + ", sensor sees controls" * controlled
-            + ", whitened" * whitened
-        )
-        return self.trials.run(
-            _named(name, memory, power), Filter(atoms, DensityUpdate(sensor, power), size, innovations)
-        )
+        name = "residual, moving atoms" + ", sensor sees controls" * controlled + ", whitened" * whitened
+        member = Filter(atoms, DensityUpdate(sensor, power), self.trials.examples.space.size, innovations)
+        return self.trials.run(_named(name, memory, power), member)
+
+    def finished(self, trial: Trial, rerun: bool) -> Trial:
+        """Give a sketch all its atoms. A leader must `rerun`, as its scores set the width of the result."""
+        member = trial.member
+        if (
+            isinstance(member, Filter)
+            and isinstance(atoms := member.transition, MovingAtoms)
+            and atoms.count < self._count
+        ):
+            trial.member = replace(member, transition=replace(atoms, count=self._count))
+            if rerun:
+                self.trials.tried.remove(trial)
+                return self.trials.run(trial.name, trial.member)
+        return trial
 
     def analogue(self, memory: Memory, ahead: bool, neighbours: int, power: float) -> Trial:
         examples = self.examples(memory, False, ahead)
@@ -102,6 +122,10 @@ class Workshop:
         assert isinstance(member, Filter) and isinstance(member.update, DensityUpdate)
         name = _named(trial.name.split(", power")[0], (), power)
         return self.trials.run(name, replace(member, update=replace(member.update, power=power)))
+
+    @property
+    def _count(self) -> int:
+        return self.settings.atoms or (1024 if self.trials.examples.space.size <= 2 else 2048)
 
     def _moving_atoms(self, memory: Memory, controlled: bool, count: int) -> MovingAtoms:
         examples = self.examples(memory, controlled)

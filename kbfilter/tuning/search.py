@@ -1,6 +1,7 @@
 """The order in which `fit` tries candidates. Each family is searched only when there is a reason to."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from kbfilter.inference.filtering import HistoryFilter
@@ -11,12 +12,15 @@ from kbfilter.tuning.residual import Memory, Workshop
 from kbfilter.tuning.settings import PublishedRule, Settings
 from kbfilter.tuning.trials import Trial, Trials
 
-POWERS = (1.0, 0.65, 0.4, 0.25, 0.15, 0.08)
-NEIGHBOURS = (3, 6, 14, 32, 72)
+POWERS = (1.0, 0.6, 0.35, 0.2, 0.1)
+NEIGHBOURS = (32, 12, 5)
 MEMORIES: tuple[Memory, ...] = ((1.0,), (0.5, 0.1))
-HISTORIES = ((0.999, 0.5, 0.15), (0.999, 0.25, 0.06, 0.015))
-HOPELESS = 0.7  # nats a row behind the leader, from where tuning will not catch up
+HISTORIES = ((0.999, 0.6, 0.35, 0.1), (0.999, 0.25, 0.06, 0.015))
 MOST_DECODED_CHANNELS = 64
+# Nats a row behind the leader.
+CLOSE = 0.03  # worth a search
+IN_REACH = 0.25  # worth one more variant
+HOPELESS = 1.5  # not worth a place in the mix
 
 Option = TypeVar("Option")
 
@@ -28,35 +32,31 @@ def search(trials: Trials, settings: Settings) -> list[Trial]:
         return [tune_published(trials, settings, rule)]
     workshop = Workshop(trials, settings)
     if rule == "analogue":
-        return [_best_analogue(workshop, None)]
+        return [_best_analogue(workshop, [])[0]]
     is_free = rule == "auto" and settings.motion is None and settings.sensor is None
-    finalists = [] if settings.memory else [workshop.plain(settings.power or 1.0)]
-    has_memory = bool(settings.memory) or workshop.clues.any
-    power = settings.power or 1.0
+    has_memory, power = bool(settings.memory) or workshop.clues.any, settings.power or 1.0
+    finalists = [] if settings.memory else [workshop.plain(power, sketch=has_memory)]
     if is_free:
-        finalists.append(_best_analogue(workshop, finalists[0] if finalists and not has_memory else None))
-        power = finalists[-1].member.update.power  # type: ignore[union-attr]
+        analogue, power = _best_analogue(workshop, [] if has_memory else finalists)
+        finalists.append(analogue)
     if has_memory:
-        finalists += _with_memory(workshop, finalists, power)
+        finalists.append(_with_memory(workshop, finalists, power))
     if is_free and settings.memory is None:
         if has_memory and len(trials.examples.counts) <= MOST_DECODED_CHANNELS:
             finalists += [_decoded(trials, rates) for rates in HISTORIES]
-        if screen_published(trials, settings).rough_score > _leader(finalists) - 0.03:
+        if _lag(screen_published(trials, settings), finalists) < CLOSE:
             finalists.append(tune_published(trials, settings, PublishedRule("iw"), rounds=1))
     standby = max((trial for trial in finalists if not isinstance(trial.member, HistoryFilter)), key=_rough)
-    return [
-        trial
-        for trial in finalists
-        if trial is standby or trial.rough_score > _leader(finalists) - 2 * HOPELESS
-    ]
+    hopeful = [trial for trial in finalists if trial is standby or _lag(trial, finalists) < HOPELESS]
+    return [workshop.finished(trial, rerun=_lag(trial, finalists) < CLOSE) for trial in hopeful]
 
 
 def _rough(trial: Trial) -> float:
     return trial.rough_score
 
 
-def _leader(finalists: Sequence[Trial]) -> float:
-    return max(map(_rough, finalists))
+def _lag(trial: Trial, rivals: Sequence[Trial]) -> float:
+    return max(map(_rough, [trial, *rivals])) - trial.rough_score
 
 
 def _walk(
@@ -68,7 +68,7 @@ def _walk(
         start = position
         while 0 <= position + stride < len(options):
             trial = run(options[position + stride])
-            if trial.rough_score <= best.rough_score + 0.003:
+            if trial.rough_score <= best.rough_score + 0.01:
                 break
             best, position = trial, position + stride
         if position != start:
@@ -76,43 +76,45 @@ def _walk(
     return best, options[position]
 
 
-def _best_analogue(workshop: Workshop, rival: Trial | None) -> Trial:
-    """With a `rival`, the search ends at once unless the first try comes close to it."""
+def _best_analogue(workshop: Workshop, rivals: Sequence[Trial]) -> tuple[Trial, float]:
+    """Also returns its power. The search ends at once unless the first try comes close to the `rivals`."""
     settings, clues = workshop.settings, workshop.clues
-    power, neighbours = settings.power or (POWERS[1] if clues.errors_persist else 1.0), NEIGHBOURS[2]
+    power, neighbours = settings.power or POWERS[clues.errors_persist], NEIGHBOURS[1]
     variants = [(settings.memory or (), False)]
     if settings.memory is None and (clues.velocity_matters or clues.errors_persist):
-        variants += [(MEMORIES[1], False), (MEMORIES[1], True)]
-    best, variant = max(
-        ((workshop.analogue(*v, neighbours, power), v) for v in variants), key=lambda pair: _rough(pair[0])
-    )
-    if rival and best.rough_score < rival.rough_score - 0.03:
-        return best
+        variants.append((MEMORIES[1], True))
+    tried = {variant: workshop.analogue(*variant, neighbours, power) for variant in variants}
+    variant = max(tried, key=lambda variant: _rough(tried[variant]))
+    best = tried[variant]
+    if _lag(best, rivals) > CLOSE:
+        return best, power
     if settings.power is None:
-        first = best
-        best, power = _walk(best, power, POWERS, lambda power: workshop.tempered(first, power))
-    return _walk(
-        best, neighbours, NEIGHBOURS, lambda neighbours: workshop.analogue(*variant, neighbours, power)
-    )[0]
+        best, power = _walk(best, power, POWERS, partial(workshop.tempered, best))
+    return _walk(best, neighbours, NEIGHBOURS, lambda count: workshop.analogue(*variant, count, power))[
+        0
+    ], power
 
 
-def _with_memory(workshop: Workshop, finalists: Sequence[Trial], power: float) -> list[Trial]:
+def _with_memory(workshop: Workshop, rivals: Sequence[Trial], power: float) -> Trial:
     settings, clues = workshop.settings, workshop.clues
     is_learned = settings.motion is None and settings.sensor is None
-    controlled = clues.controls_reach_sensor and is_learned
+    controlled, can_whiten = (
+        clues.controls_reach_sensor and is_learned,
+        clues.persistence.any() and is_learned,
+    )
     memory = settings.memory or ()
-    if settings.memory is None and is_learned and (clues.velocity_matters or clues.persistence.any()):
+    if settings.memory is None and is_learned and (clues.velocity_matters or can_whiten):
         memory = max(MEMORIES, key=lambda memory: _motion_score(workshop, memory, controlled))
-    found = [workshop.moving(memory, power, controlled)]
-    if finalists and found[0].rough_score < _leader(finalists) - HOPELESS:
-        return found
-    if clues.persistence.any() and is_learned:
-        found.append(workshop.moving(memory, settings.power or 1.0, controlled, whitened=True))
-    leads = not finalists or found[0].rough_score > max(_leader(finalists), _leader(found) - 1e-9) - 0.05
-    if settings.power is None and leads and (clues.errors_persist or power != 1):
-        first = found[0]
-        found[0] = _walk(first, power, POWERS, lambda power: workshop.tempered(first, power))[0]
-    return [max(found, key=_rough)]
+    found = [workshop.moving(memory, power, controlled, sketch=True)]
+    if can_whiten and _lag(found[0], rivals) < IN_REACH:
+        found.append(workshop.moving(memory, settings.power or 1.0, controlled, whitened=True, sketch=True))
+    if (
+        settings.power is None
+        and (clues.errors_persist or power != 1)
+        and _lag(found[0], [*rivals, *found]) < CLOSE
+    ):
+        found[0] = _walk(found[0], power, POWERS, partial(workshop.tempered, found[0]))[0]
+    return max(found, key=_rough)
 
 
 def _motion_score(workshop: Workshop, memory: Memory, controlled: bool) -> float:

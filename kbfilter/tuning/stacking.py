@@ -3,10 +3,13 @@
 import numpy as np
 
 from kbfilter.core.arrays import Array
+from kbfilter.recovery.estimate import AS_IS
 
-MOST_PARTS = 7
-LEAST_GAIN = 0.006
-GROUPS = 20
+MOST_MEMBERS = 3
+MEMBER_PRICE = 0.02  # nats a row; another member makes every step slower
+WIDTH_PRICE = 0.008
+LEAST_SHARE = 4e-3
+STRETCHES = 20
 
 
 def best_shares(densities: Array, steps: int = 60) -> Array:
@@ -17,29 +20,37 @@ def best_shares(densities: Array, steps: int = 60) -> Array:
     return shares
 
 
-def sparse_shares(densities: Array, first: int, owner_price: float, owners: Array) -> Array:
-    """Shares that start from part `first` alone, and take in another only when it clearly pays.
+def stack(densities: Array) -> Array:
+    """Shares (member, variant) for `densities` (member, row, variant). Earlier members win ties.
 
-    A part must beat the noise between stretches of rows, and the first of an owner must also pay `owner_price`.
+    The best member stands alone and as it is, unless other widths or other members clearly pay.
     """
-    chosen, shares = [first], np.ones(1)
-    groups = np.arange(len(densities)) * min(GROUPS, len(densities)) // len(densities)
-    while len(chosen) < MOST_PARTS:
-        current = np.log(densities[:, chosen] @ shares)
-        offers = []
-        for part in np.setdiff1d(np.arange(densities.shape[1]), chosen):
-            trial = best_shares(densities[:, [*chosen, part]])
-            gains = np.log(densities[:, [*chosen, part]] @ trial) - current
-            # A rare disaster averted is real, however few stretches show it.
-            noise = (np.bincount(groups, gains.clip(max=3)) / np.bincount(groups)).std() / np.sqrt(
-                groups[-1] + 1
-            )
-            price = LEAST_GAIN + owner_price * (owners[part] not in owners[chosen])
-            offers.append((gains.mean() - noise - price, int(part), trial))
-        if not offers or (best := max(offers, key=lambda offer: offer[0]))[0] <= 0:
+
+    def logs(members: list[int]) -> Array:
+        table = np.hstack(list(densities[members]))
+        return np.asarray(np.log(table @ best_shares(table)))
+
+    everyone = range(len(densities))
+    chosen = [max(everyone, key=lambda k: logs([k]).mean() - MEMBER_PRICE * (k > 0))]
+    while len(chosen) < min(MOST_MEMBERS, len(densities)):
+        gain, member = max(
+            (_sure_gain(logs([*chosen, k]) - logs(chosen)), k) for k in everyone if k not in chosen
+        )
+        if gain < MEMBER_PRICE:
             break
-        chosen, shares = [*chosen, best[1]], best[2]
-    result = np.zeros(densities.shape[1])
-    result[chosen] = best_shares(densities[:, chosen], 400)
-    result[result < 2e-3] = 0
-    return np.asarray(result / result.sum())
+        chosen.append(member)
+    shares = np.zeros((len(densities), len(AS_IS)))
+    if len(chosen) == 1 and _sure_gain(logs(chosen) - np.log(densities[chosen[0]] @ AS_IS)) < WIDTH_PRICE:
+        shares[chosen] = AS_IS
+        return shares
+    found = best_shares(np.hstack(list(densities[chosen])), 300).reshape(len(chosen), -1)
+    shares[chosen] = np.where(found < LEAST_SHARE, 0, found)
+    return np.asarray(shares / shares.sum())
+
+
+def _sure_gain(gains: Array) -> float:
+    """The mean gain, less its standard error between stretches of rows."""
+    stretches = np.array_split(
+        gains.clip(max=3), min(STRETCHES, len(gains))
+    )  # a disaster averted is no noise
+    return float(gains.mean() - np.std([part.mean() for part in stretches]) / np.sqrt(len(stretches)))

@@ -9,14 +9,14 @@ import numpy as np
 
 from kbfilter.core.arrays import Array, effective_count, evenly
 from kbfilter.core.belief import RESTART, Rows
-from kbfilter.core.mixture import chain
+from kbfilter.core.mixture import Mixture, chain
 from kbfilter.inference.filtering import Carry, HistoryFilter, Member, Trace
 from kbfilter.learning.examples import Examples
 from kbfilter.recovery.density import Density
-from kbfilter.recovery.estimate import AS_IS, Region, widened
+from kbfilter.recovery.estimate import AS_IS, MEMBER_COMPONENTS, WIDTHS, Region, Widening
 from kbfilter.tuning.stacking import best_shares
 
-WARM_UP = 15
+WARM_UP = 25
 HISTORY_WARM_UP = 400
 QUICK_ATOMS, QUICK_COMPONENTS = 96, 3
 
@@ -35,8 +35,8 @@ class Trials:
     """The held-out rows, and a record of every candidate tried on them."""
 
     examples: Examples
-    window: int = 70  # rows per block
-    scored: int = 560  # of those, how many get a density
+    window: int = 60  # rows per block
+    scored: int = 600  # of those, how many get a density
     on_trial: Callable[[str], None] = lambda name: None
     tried: list["Trial"] = field(default_factory=list)
 
@@ -52,6 +52,17 @@ class Trials:
     @cached_property
     def sources(self) -> Array:
         return np.concatenate([stretch.sources for stretch in self.stretches[WARM_UP]])
+
+    def spaced(self, count: int) -> list[Array]:
+        """About `count` held-out rows in all, as positions within each fold's."""
+        stretches = self.stretches[WARM_UP]
+        return [evenly(len(stretch.held), count // len(stretches)) for stretch in stretches]
+
+    def truth(self, count: int) -> Array:
+        pairs = zip(self.stretches[WARM_UP], self.spaced(count), strict=True)
+        return np.asarray(
+            self.examples.states[np.concatenate([stretch.sources[rows] for stretch, rows in pairs])]
+        )
 
     def run(self, name: str, member: Member) -> "Trial":
         self.on_trial(name)
@@ -84,7 +95,7 @@ class Trials:
         return stretches
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     name: str
     member: Member
@@ -111,30 +122,36 @@ class Trial:
     @cached_property
     def rough_score(self) -> float:
         """The mean log density from a coarse recovery, good enough to compare like with like."""
-        return _calibrated(self._densities(QUICK_COMPONENTS, QUICK_ATOMS, 2 * self.trials.scored // 3))
+        count = 2 * self.trials.scored // 3
+        return _calibrated(self._at_truth(self._recovered(count, QUICK_COMPONENTS, QUICK_ATOMS), count))
+
+    @cached_property
+    def mixture(self) -> Mixture:
+        return self._recovered(self.trials.scored, MEMBER_COMPONENTS, None)
 
     @cached_property
     def densities(self) -> Array:
         """At the true states (scored row, variant)."""
-        return self._densities(10, None, self.trials.scored)
+        return self._at_truth(self.mixture, self.trials.scored)
 
     @property
     def score(self) -> float:
         return _calibrated(self.densities)
 
-    def scored_rows(self, count: int) -> list[Array]:
-        return [evenly(len(trace.cloud), count // len(self.traces)) for trace in self.traces]
-
-    def _densities(self, components: int, atoms: int | None, count: int) -> Array:
-        trials, space, chosen = self.trials, self.trials.examples.space, self.scored_rows(count)
-        clouds = [trace.cloud[rows] for trace, rows in zip(self.traces, chosen, strict=True)]
-        mixture = chain([cloud.recover(space.angles, components, atoms) for cloud in clouds])
-        sources = np.concatenate(
-            [s.sources[rows] for s, rows in zip(trials.stretches[WARM_UP], chosen, strict=True)]
+    def _recovered(self, count: int, components: int, atoms: int | None) -> Mixture:
+        clouds = [
+            trace.cloud[rows] for trace, rows in zip(self.traces, self.trials.spaced(count), strict=True)
+        ]
+        return chain(
+            [cloud.recover(self.trials.examples.space.angles, components, atoms) for cloud in clouds]
         )
-        truth = trials.examples.states[sources, None]
-        variants = widened(mixture, trials.region.covariance, AS_IS >= 0)
-        densities = np.exp(np.hstack([Density(variant, space).log_density(truth) for variant in variants]))
+
+    def _at_truth(self, mixture: Mixture, count: int) -> Array:
+        trials, truth = self.trials, self.trials.truth(count)[:, None]
+        variants = Widening(WIDTHS, np.ones((1, len(AS_IS)))).variants(0, mixture, trials.region.covariance)
+        densities = np.exp(
+            np.hstack([Density(one, trials.examples.space).log_density(truth) for one in variants])
+        )
         return np.asarray(densities + RESTART * densities[:, -1:] + 1e-100)
 
 

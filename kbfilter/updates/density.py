@@ -67,6 +67,6 @@ class DensityUpdate:
         logs = self.sensor.log_likelihood(responses, observations, atoms)
         peaks = logs.max(1, keepdims=True)
         logs -= peaks
-        plain = np.exp(np.maximum(logs, DEEPEST))
-        tempered = plain if self.power == 1 else np.exp(np.maximum(logs * self.power, DEEPEST))
+        plain = np.exp(logs.clip(DEEPEST, 0))
+        tempered = plain if self.power == 1 else np.exp((logs * self.power).clip(DEEPEST, 0))
         return list(map(Likelihood, tempered, plain, peaks[:, 0].tolist()))
