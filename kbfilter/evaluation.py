@@ -37,17 +37,17 @@ def report(
     ]
     variables = {
         **dict(zip(METRICS, overall[0], strict=True)),
-        "scores": (("method", "metric"), overall),
+        "scores": (("estimator", "metric"), overall),
         "sequence_scores": (("sequence", "metric"), by_run),
-        "level_coverage": (("method", "level"), [rows["covered"].mean(0) for rows in scores]),
-        "level_box_volume": (("method", "level"), [np.median(rows["volume"], axis=0) for rows in scores]),
+        "level_coverage": (("estimator", "level"), [rows["covered"].mean(0) for rows in scores]),
+        "level_box_volume": (("estimator", "level"), [np.median(rows["volume"], axis=0) for rows in scores]),
         "row_error": ("row", ours["error"]),
         "row_nll": ("row", ours["nll"]),
         "pit": (("row", "state"), ours["pit"]),
     }
     names = np.array(labels)
     coords = {
-        "method": list(densities),
+        "estimator": list(densities),
         "metric": list(METRICS),
         "level": LEVELS,
         "sequence": names,

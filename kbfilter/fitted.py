@@ -25,6 +25,7 @@ from kbfilter.learning.given import (
 from kbfilter.learning.sensor import SensorBank
 from kbfilter.tuning.baselines import KalmanDecoder
 from kbfilter.tuning.mixing import Candidate, mix
+from kbfilter.tuning.rehearsal import rehearse
 from kbfilter.tuning.search import search
 from kbfilter.tuning.series import fit_series
 from kbfilter.tuning.settings import PublishedRule, Settings
@@ -136,6 +137,7 @@ def learn(
         seed=seed,
     )
     states, observations = schema.states.space, schema.observations.space
+    rehearsed = examples
     if recipe.transition:
         if schema.clock.uneven:
             raise InputError("a given transition takes one even step, but the training times are uneven")
@@ -143,14 +145,17 @@ def learn(
         motion = GivenMotion.adapt(
             recipe.transition, states, schema.controls.space, known, examples.rows.controls
         )
-        settings = replace(settings, motion=motion)
+        settings, rehearsed = (
+            replace(settings, motion=motion),
+            examples if ordered else rehearse(examples, motion),
+        )
     if isinstance(sensor := recipe.sensor, GaussianModel | Likelihood) and not recipe.published:
         covariance = (
             standard_covariance(sensor, observations, "sensor") if isinstance(sensor, GaussianModel) else None
         )
         given = GivenSensor(sensor.function, covariance, states, observations)
         settings = replace(settings, sensor=SensorBank((given,), observations.size))
-    trials = Trials(examples, on_trial=on_trial)
+    trials = Trials(examples, rehearsed, on_trial=on_trial)
     ensemble, candidates = (
         fit_series(trials, settings) if is_series else mix(search(trials, settings), trials)
     )

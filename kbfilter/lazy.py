@@ -57,11 +57,16 @@ class LazyPosterior:
             part.assign_coords(labels) for part in (self.observations, self.controls) if part is not None
         ]
         given = [part.chunk(dict.fromkeys(part.dims, -1) | {"track": chunks}) for part in given]
-        run = self.run
+        run, names = self.run, [getattr(part, "name", None) for part in given]
 
         def work(*blocks: Labelled) -> Any:
+            # Dask makes up a name for an array that has none.
+            named = (
+                xr.DataArray(b.variable, b.coords, name=name) if isinstance(b, xr.DataArray) else b
+                for b, name in zip(blocks, names, strict=True)
+            )
             with one_thread():
-                return function(run(*blocks))
+                return function(run(*named))
 
         def stretched(sample: xr.Variable) -> xr.Variable:
             if not {"track", "time"} <= set(sample.dims):

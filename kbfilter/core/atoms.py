@@ -1,5 +1,6 @@
 """The training states as fixed atoms with signed weights, which all the published rules share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.belief import Belief, Grain
-from kbfilter.core.conditional import bayes_weights, ridge_smoother
+from kbfilter.core.conditional import ridge_smoother
 from kbfilter.core.features import LowRankFeatures
 from kbfilter.core.kernels import GaussianKernel
 from kbfilter.core.space import TURN
@@ -59,13 +60,19 @@ class TrainingAtoms:
         total = weights.sum()
         return Belief(self.points, weights / total) if total > 1e-3 * abs(weights).sum() else self.start(None)
 
-    def retrace(self, prior: Array, successors: Array, later: Array) -> Array:
-        """The kernel Bayes smoother (Nishiyama et al. 2016). `successors` are the features of where each atom went."""
-        prior = np.maximum(prior, 0) + 1e-12
-        weights = bayes_weights(
-            prior / prior.sum(), successors, (later @ self.own_features).T, RETRACE_RIDGE, True
-        ).T
-        return np.where(weights.sum(-1, keepdims=True) > 1e-9, weights, prior)
+    def retrace(
+        self, before: Belief, predicted: Belief, later: Array, expect: Callable[[Array], Array]
+    ) -> Array:
+        """The kernel Bayes smoother (after Nishiyama et al. 2016), in importance-weighted form.
+
+        It regresses the ratio of the smoothed to the predicted belief on the features. `expect` takes such
+        coefficients (rank, ...) to the function's expected value after each atom's move (atom, ...).
+        """
+        features, prior = self.own_features, np.maximum(predicted.weights, 0)
+        covariance = (features.T * prior) @ features + RETRACE_RIDGE * np.eye(features.shape[1])
+        excess = np.linalg.solve(covariance, ((later - predicted.weights) @ features).T)
+        weights = before.weights * np.maximum(1 + expect(excess).T, 0)
+        return np.where(weights.sum(-1, keepdims=True) > 1e-3, weights, before.weights)
 
     def without(self, fold: int) -> "TrainingAtoms":
         fewer = replace(self, hidden_fold=fold)

@@ -74,7 +74,8 @@ def _grow(
 
 def _doubt(count: Array, size: int) -> Array:
     """The share of the fallback covariance to add: 1 for a lone atom, and soon negligible."""
-    return np.asarray(((size + 1) / (np.maximum(count, 1) + size)) ** 2)
+    fewness = ((size + 1) / (np.maximum(count, 1) + size)) ** 2
+    return np.asarray(fewness * np.minimum(100 * fewness, 1))
 
 
 def _at_least(covariance: Array, blur: Array) -> Array:

@@ -66,7 +66,16 @@ class Space:
     @cached_property
     def is_flat(self) -> bool:
         """Whether there are no angles and no bounds."""
-        return not (self.angles.any() or np.isfinite(self.low).any() or np.isfinite(self.high).any())
+        return not (self.angles.any() or self.is_bounded)
+
+    @property
+    def is_folded(self) -> Array:
+        """Which coordinates are angles or have a bound."""
+        return np.asarray(self.angles | np.isfinite(self.low) | np.isfinite(self.high))
+
+    @cached_property
+    def is_bounded(self) -> bool:
+        return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
 
     @property
     def log_volume(self) -> float:
@@ -104,8 +113,12 @@ class Space:
     def fold(self, standard: Array) -> Array:
         """Wrap angles and reflect off bounds. Coordinates are on the last axis."""
         folded = np.where(self.angles, wrap(standard), standard)
-        folded = np.where(folded < self.low, 2 * self.low - folded, folded)
-        folded = np.where(folded > self.high, 2 * self.high - folded, folded)
+        if self.is_bounded:
+            with np.errstate(invalid="ignore"):
+                laps = 2 * (self.high - self.low)  # there and back again
+                folded = np.where(np.isfinite(laps), self.low + (folded - self.low) % laps, folded)
+            folded = np.where(folded < self.low, 2 * self.low - folded, folded)
+            folded = np.where(folded > self.high, 2 * self.high - folded, folded)
         return np.asarray(folded.clip(self.low, self.high), standard.dtype)
 
     def contains(self, standard: Array) -> Array:

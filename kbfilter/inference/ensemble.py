@@ -32,7 +32,8 @@ class Watch:
             return cls(0.0, np.inf, np.inf)
         usual = float(log_likelihood[seen].sum() / present.sum())
         gaps = (log_likelihood - usual * present)[seen] / np.sqrt(present[seen])
-        unlimited = cls(usual, max(float(gaps.std()), 0.5), np.inf)
+        low, middle = np.quantile(gaps, [0.16, 0.5])
+        unlimited = cls(usual, max(min(gaps.std(), 1.5 * (middle - low)), 0.5), np.inf)
         alarm = unlimited.alarm(unlimited.surprise(log_likelihood, present), 0.0)
         return cls(usual, unlimited.spread, max(2.5, float(np.quantile(alarm, 0.995))))
 

@@ -47,7 +47,7 @@ def _step_back(member: Filter, steps: Sequence[Step], rows: Rows, t: int, later:
     before = steps[t - 1].filtered
     if rows.elapsed[t] == np.inf:
         return np.broadcast_to(before.weights, later.shape)
-    earlier = member.transition.retrace(before, steps[t].predicted, later, rows.controls[t])
+    earlier = member.transition.retrace(before, steps[t].predicted, later, rows.controls[t], rows.elapsed[t])
     return np.asarray(earlier / earlier.sum(-1, keepdims=True), before.weights.dtype)
 
 
@@ -86,9 +86,7 @@ def most_probable_path(ensemble: Ensemble, rows: Rows) -> Array:
     places = np.take_along_axis(cloud.points, kept[:, None], 2).mT
     # An atom's weight is a mass. Where atoms crowd together, the same mass means a higher density.
     log_masses = np.log(np.take_along_axis(cloud.weights, kept, 1).clip(1e-30))
-    crowding = (
-        Density(cloud.recover(ensemble.space.angles, 8), ensemble.space).log_density(places) - log_masses
-    )
+    crowding = Density(cloud.recover(ensemble.space, 8), ensemble.space).log_density(places) - log_masses
     scores, links = log_masses[-1] + crowding[-1], []
     for t in range(len(rows) - 1, 0, -1):
         chances = _step_back(member, steps, rows, t, _one_hot(kept[t], cloud.weights.shape[1]))[

@@ -41,7 +41,7 @@ class Frame:
         values = values.reshape(*self.shape, *values.shape[1:])
         attrs = self._attrs if in_units else None
         return xr.DataArray(
-            values, {**self.axes, **self.extras, **known, **coords}, (*self.axes, *dims), name, attrs
+            values, {**self._axes, **self.extras, **known, **coords}, (*self.axes, *dims), name, attrs
         )
 
     def select(self, method: str, indexers: Mapping[str, Any], **options: Any) -> tuple[Array, "Frame"]:
@@ -65,6 +65,10 @@ class Frame:
             axes=axes,
             extras={name: c.variable for name, c in labelled.coords.items() if name not in axes},
         )
+
+    @cached_property
+    def _axes(self) -> dict[str, "pd.Index[Any]"]:
+        return {dim: index.rename(dim) for dim, index in self.axes.items()}
 
     @cached_property
     def _indexes(self) -> dict[str, list[str]]:

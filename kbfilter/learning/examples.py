@@ -52,10 +52,8 @@ class Examples:
         """Each row's block of time. Where there are many runs, a block is one or more whole runs."""
         total = len(self.states)
         starts = np.flatnonzero(np.isinf(self.rows.elapsed))
-        cuts = np.arange(1, BLOCKS) * total / BLOCKS
-        if len(self.known):
-            cuts = self.known[np.arange(1, BLOCKS) * len(self.known) // BLOCKS]
-        nearest = starts[abs(starts - cuts[:, None]).argmin(1)]
+        cuts = self.known[np.arange(1, BLOCKS) * len(self.known) // BLOCKS]
+        nearest = starts[((starts[:-1] + starts[1:]) / 2).searchsorted(cuts)]
         cuts = np.unique(np.where(abs(nearest - cuts) < 0.7 * total / BLOCKS, nearest, cuts))
         return np.asarray(cuts[cuts > 0].searchsorted(np.arange(total), side="right"))
 

@@ -22,6 +22,7 @@ MOST_PATTERNS = 4
 MOST_SCALES = 20
 RANKS = (0, 8, 16, 24, 32, 48, 64, 96, 128, 160, 200, 256, 320, 400)
 RANK_SLACK = 0.002  # nats a row that a smaller rank may lose
+CURVE_PRICE = 5.0  # nats in all; the search itself finds about this much in pure noise
 UNIT = np.ones(2)
 
 
@@ -49,6 +50,7 @@ def tune_design(
     design = _recentred(replace(design, ridges=sample.ridges), sample.basis.rates, rank)
     ranks = [r for r in RANKS if r < len(design.basis.centres)] + [len(design.basis.centres)]
     losses = _rank_losses(design, _tamed(design, targets), ranks)
+    losses[0] -= CURVE_PRICE / len(folds)
     enough = ranks[int(np.argmax(losses <= losses.min() + RANK_SLACK))]
     return design.with_basis(design.basis.rates, design.basis.centres[:enough])
 

@@ -4,13 +4,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.special import ndtr
 
 from kbfilter.core.arrays import Array, blocks
 from kbfilter.core.belief import Grain
 from kbfilter.core.mixture import Mixture
 from kbfilter.core.pooling import pool_atoms
-from kbfilter.core.space import wrap
+from kbfilter.core.space import TURN, Space, wrap
 from kbfilter.recovery.repair import repair
+
+GOLDEN = 0.6180339887
 
 
 @dataclass(frozen=True)
@@ -69,22 +72,41 @@ class Cloud:
         )
         return np.asarray(sums / weights.sum(1, keepdims=True), float)
 
-    def recover(self, angles: Array, most_components: int, most_atoms: int | None = None) -> Mixture:
+    def recover(self, space: Space, most_components: int, most_atoms: int | None = None) -> Mixture:
         if self.density is not None:
             return self.density
         blur, fallback, sharpness, usual_atoms = self.grain
         points, weights = thin(self.points, self.valid_weights, most_atoms or usual_atoms)
-        if angles.any():
-            # Cut each circle opposite its mean direction, and pool on the line that results.
-            points = np.array(np.broadcast_to(points, (len(self), *points.shape[1:])))
-            turns = points[:, angles]
-            middle = np.arctan2(np.sin(turns) @ weights[..., None], np.cos(turns) @ weights[..., None])
-            points[:, angles] = middle + wrap(turns - middle)
+        if not space.is_flat:
+            points = _unfolded(points, weights, space)
         pooled = pool_atoms(
             points, weights, blur=blur, fallback=fallback, sharpness=sharpness, most=most_components
         )
-        drift = np.where(angles, 0, self.mean() - pooled.mean())  # thinning must not move the mean
+        drift = np.where(space.is_folded, 0, self.mean() - pooled.mean())  # thinning must not move the mean
         return replace(pooled, means=pooled.means + drift[:, None])
+
+
+def _unfolded(points: Array, weights: Array, space: Space) -> Array:
+    """Atoms on a line that fold back to the same ones, but whose density has no sharp edge to smooth over.
+
+    Each circle is cut opposite its mean direction. Then some of the atoms near a cut or a bound step across it.
+    """
+    points = np.array(np.broadcast_to(points, (len(weights), *points.shape[1:])), float)
+    for j in np.flatnonzero(space.is_folded):
+        values, low, high = points[:, j], space.low[j], space.high[j]
+        if space.angles[j]:
+            middle = np.angle((np.exp(1j * values) * weights).sum(1, keepdims=True))
+            values, low, high = middle + wrap(values - middle), middle - np.pi, middle + np.pi
+        spread = np.sqrt(
+            (weights * (values - (weights * values).sum(1, keepdims=True)) ** 2).sum(1, keepdims=True)
+        )
+        is_low = values - low < high - values
+        edge = np.where(is_low, low, high)
+        across = values + np.where(is_low, TURN, -TURN) if space.angles[j] else 2 * edge - values
+        # Dealt evenly along the coordinate, so that the choice adds next to no noise.
+        lots = (values.argsort(1).argsort(1) * GOLDEN + 0.5) % 1
+        points[:, j] = np.where(lots < ndtr(-abs(values - edge) / (0.7 * spread + 1e-300)), across, values)
+    return points
 
 
 def thin(points: Array, weights: Array, count: int) -> tuple[Array, Array]:

@@ -82,7 +82,7 @@ class Density:
                     space.angles, middle[:, None] + wrap(images.means - middle[:, None]), images.means
                 ),
             )
-        for j in np.flatnonzero(space.angles | np.isfinite(space.low) | np.isfinite(space.high)):
+        for j in np.flatnonzero(space.is_folded):
             mirrors = [_image(images, j, sign, shift, low, high) for sign, shift in _mirrors(space, j)]
             images = blend([images, *mirrors], np.ones((1, 1 + len(mirrors))))
         return Chart(images, low, high)
@@ -125,7 +125,9 @@ class Density:
         half = ndtri(sobol(count // 2, mixture.size))
         noise = np.r_[half, -half] @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
         points = mixture.means[:, :, None] + noise @ mixture.roots.mT
-        return points.reshape(len(self), -1, mixture.size), np.repeat(mixture.weights, count, 1) / count
+        return points.reshape(len(self), mixture.components * count, mixture.size), np.repeat(
+            mixture.weights, count, 1
+        ) / count
 
 
 def _mirrors(space: Space, j: int) -> list[tuple[int, float]]:

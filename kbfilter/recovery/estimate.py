@@ -159,10 +159,8 @@ class Pending:
     def mixture(self) -> Mixture:
         room = stored_sizes(self.space.size)[0]
         if self.region is None:
-            return self.clouds[0].recover(self.space.angles, min(room, 32))
-        mixtures = [
-            cloud.recover(self.space.angles, min(room - 1, MEMBER_COMPONENTS)) for cloud in self.clouds
-        ]
+            return self.clouds[0].recover(self.space, min(room, 32))
+        mixtures = [cloud.recover(self.space, min(room - 1, MEMBER_COMPONENTS)) for cloud in self.clouds]
         body = self.widening.apply(mixtures, self.shares, self.region.covariance).reduced(room - 1)
         floor = np.maximum(self.lost, RESTART)
         return blend([body, broadened(body, self.region.covariance)], np.c_[1 - floor, floor])

@@ -15,10 +15,10 @@ def climb(chart: Chart, starts: Array, tolerance: float, most_steps: int) -> Arr
     images, size = chart.images, starts.shape[2]
     precisions = images.whiteners.mT @ images.whiteners
     pulls = np.concatenate([precisions, precisions @ images.means[..., None]], 3).reshape(
-        *images.weights.shape, -1
+        *images.weights.shape, size * (size + 1)
     )
     points, rows = starts.copy(), np.arange(len(starts))
-    for _ in range(most_steps):
+    for _ in range(most_steps if len(starts) else 0):
         terms = images[rows].log_terms(points[rows])
         pull = (np.exp(terms - terms.max(1, keepdims=True)).mT @ pulls[rows]).reshape(
             len(rows), -1, size, size + 1

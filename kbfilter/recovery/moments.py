@@ -26,8 +26,7 @@ def expect(density: Density, function: Callable[[Array, slice], Array], count: i
 
 def mean(density: Density) -> Array:
     space = density.space
-    is_bounded = np.isfinite(space.low).any() or np.isfinite(space.high).any()
-    linear = expect(density, lambda points, _: points) if is_bounded else density.mixture.mean()
+    linear = expect(density, lambda points, _: points) if space.is_bounded else density.mixture.mean()
     return np.where(space.angles, np.angle(density.resultant), linear) if space.angles.any() else linear
 
 

@@ -67,7 +67,9 @@ class Analogues:
             weights /= weights.sum()
         return Belief(self.atoms, weights)
 
-    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array) -> Array:
+    def retrace(
+        self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
+    ) -> Array:
         restarts = RESTART * self._usual
         ratio = later / (self.matrix @ before.weights + restarts + 1e-30)
         return np.asarray(before.weights * ((self._reversed @ ratio.T).T + (ratio @ restarts)[..., None]))

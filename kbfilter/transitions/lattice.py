@@ -61,13 +61,15 @@ class Lattice:
             return Belief(self.atoms, weights[:-1])
         return self.beyond.advance(belief, control, elapsed, row, RESTART)
 
-    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array) -> Array:
+    def retrace(
+        self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
+    ) -> Array:
         if before.points is self.atoms and predicted.points is self.atoms:
             return np.asarray(before.weights * ((later / predicted.weights) @ self.matrix[:, :-1].T))
         if predicted.points is self.atoms:
             predicted = Belief(*predicted.latent[:3], latent=())
             later = self._taken_off(predicted, later)
-        return self.beyond.retrace(before, predicted, later, control)
+        return self.beyond.retrace(before, predicted, later, control, elapsed)
 
     def without(self, fold: int) -> "Lattice":
         return replace(self, motion=self.motion.without(fold), beyond=self.beyond.without(fold))

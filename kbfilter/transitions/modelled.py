@@ -35,9 +35,14 @@ class ModelSumRule:
             self.atoms.smoother @ (belief.weights @ near @ self.atoms.features.whitener)
         )
 
-    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array) -> Array:
-        successors = self.motion.move(self.atoms.points, control, 1.0, 0)[0]
-        return self.atoms.retrace(before.weights, self.atoms.features(successors.T), later)
+    def retrace(
+        self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
+    ) -> Array:
+        near, whitener = (
+            self._near(control, 0) if len(control) else self._near_uncontrolled,
+            self.atoms.features.whitener,
+        )
+        return self.atoms.retrace(before, predicted, later, lambda function: near @ (whitener @ function))
 
     def without(self, fold: int) -> "ModelSumRule":
         return replace(self, atoms=self.atoms.without(fold))
@@ -66,6 +71,12 @@ class HerdedSumRule(ModelSumRule):
         features = self.atoms.features
         mean = features.kernel(moved.T, features.landmarks).mean(0) @ features.whitener
         return self.atoms.believe(self.atoms.smoother @ mean)
+
+    def _near(self, control: Array, row: int) -> Array:
+        """For the smoother: from a few draws of every atom's move."""
+        features = self.atoms.features
+        moves = (self.motion.move(self.atoms.points, control, 1.0, key)[0] for key in range(DRAWS_EACH // 2))
+        return np.mean([features.kernel(moved.T, features.landmarks) for moved in moves], 0)  # type: ignore[no-any-return]
 
 
 def herd(features: Array, weights: Array, count: int) -> Array:

@@ -73,7 +73,9 @@ class MovingAtoms:
         points.clip(-FAR, FAR, out=points)
         return Belief(points, self._with_scouts(roots.take(parents) * importance, doubt), parents)
 
-    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array) -> Array:
+    def retrace(
+        self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
+    ) -> Array:
         """Kernel Bayes' rule backwards: an atom hands its weight to the parents of the atoms around it.
 
         It needs no transition density, so it serves simulators and states with memory too.

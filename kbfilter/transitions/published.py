@@ -45,9 +45,13 @@ class SumRule:
             self._advance * self._likeness(self.joint.landmarks[:, len(self.successors) :].T, drive)
         )
 
-    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array) -> Array:
-        likeness = self._likeness(self.drives[: len(control)], control)
-        return self.atoms.retrace(before.weights * likeness, self.successor_features, later)
+    def retrace(
+        self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
+    ) -> Array:
+        advance = self.advance(control, elapsed)
+        return self.atoms.retrace(
+            before, predicted, later, lambda function: self.near @ (advance.T @ function)
+        )
 
     def without(self, fold: int) -> "SumRule":
         fewer = replace(self, atoms=self.atoms.without(fold))

@@ -14,7 +14,7 @@ from kbfilter.recovery.estimate import AS_IS, WIDTHS, Widening
 from kbfilter.tuning.stacking import stack
 from kbfilter.tuning.trials import Trial, Trials
 
-GOOD_COVERAGE = (0.88, 0.925)  # of the 90% box
+GOOD_COVERAGE = (0.885, 0.935)  # of the 90% box
 COVERAGE_PRICE = 4.0  # nats a row, per unit of coverage outside that range
 STRETCH = 1.08
 STANDBY = 1e-4
@@ -30,12 +30,12 @@ class Candidate:
 
 def mix(finalists: Sequence[Trial], trials: Trials) -> tuple[Ensemble, tuple[Candidate, ...]]:
     """The first finalist is preferred in a tie, and must be a `Filter`."""
-    shares = stack(np.array([trial.densities for trial in finalists]))
+    shares = stack(np.array([trial.densities for trial in finalists]), trials.is_hedged)
     totals = shares.sum(1)
     filters = [k for k, trial in enumerate(finalists) if isinstance(trial.member, Filter)]
     lead = max(filters, key=lambda k: (totals[k], finalists[k].score))
     if not totals[lead]:
-        shares[lead] = STANDBY * stack(finalists[lead].densities[None])[0]
+        shares[lead] = STANDBY * stack(finalists[lead].densities[None], trials.is_hedged)[0]
     kept = [lead, *(k for k in np.flatnonzero(totals) if k != lead)]
     ensemble = assemble([finalists[k] for k in kept], shares[kept])
     share_of = {id(finalists[k]): float(share) for k, share in zip(kept, ensemble.shares, strict=True)}
@@ -46,7 +46,7 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
     """`shares` is (member, variant), and the first member leads."""
     trials, weights = members[0].trials, shares.sum(1)
     examples = trials.examples
-    present = np.isfinite(examples.rows.observations[trials.sources]).sum(1)
+    present = np.isfinite(trials.runs.rows.observations[trials.sources]).sum(1)
     watch = Watch.fit(np.concatenate([trace.log_likelihood for trace in members[0].traces]), present)
     return Ensemble(
         tuple(trial.member for trial in members),

@@ -160,7 +160,7 @@ def tune_published(trials: Trials, settings: Settings, fixed: PublishedRule, rou
     """Walk along each free setting in turn while the held-out error falls, with finer strides each round."""
     most_atoms = settings.atoms or MOST_ATOMS
     builder = Builder(trials.examples, settings, min(SEARCH_ATOMS, most_atoms))
-    shorter = Trials(trials.examples, window=15 * rounds, on_trial=trials.on_trial)
+    shorter = Trials(trials.examples, trials.runs, window=15 * rounds, on_trial=trials.on_trial)
     errors: dict[str, float] = {}
 
     def error(rule: PublishedRule) -> float:

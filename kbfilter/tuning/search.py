@@ -16,6 +16,7 @@ POWERS = (1.0, 0.6, 0.35, 0.2, 0.1)
 NEIGHBOURS = (32, 12, 5)
 MEMORIES: tuple[Memory, ...] = ((1.0,), (0.5, 0.1))
 HISTORIES = ((0.999, 0.6, 0.35, 0.1), (0.999, 0.25, 0.06, 0.015))
+LONGEST_HISTORY = (0.999, 0.2, 0.04, 0.008)
 MOST_DECODED_CHANNELS = 64
 # Nats a row behind the leader.
 CLOSE = 0.03  # worth a search
@@ -31,19 +32,22 @@ def search(trials: Trials, settings: Settings) -> list[Trial]:
     if isinstance(rule, PublishedRule):
         return [tune_published(trials, settings, rule)]
     workshop = Workshop(trials, settings)
+    trials.is_hedged = workshop.clues.any
     if rule == "analogue":
-        return [_best_analogue(workshop, [])[0]]
+        return _analogues(workshop, [])[0]
     is_free = rule == "auto" and settings.motion is None and settings.sensor is None
     has_memory, power = bool(settings.memory) or workshop.clues.any, settings.power or 1.0
     finalists = [] if settings.memory else [workshop.plain(power, sketch=has_memory)]
     if is_free:
-        analogue, power = _best_analogue(workshop, [] if has_memory else finalists)
-        finalists.append(analogue)
+        analogues, power = _analogues(workshop, [] if has_memory else finalists)
+        finalists += analogues
     if has_memory:
         finalists.append(_with_memory(workshop, finalists, power))
     if is_free and settings.memory is None:
         if has_memory and len(trials.examples.counts) <= MOST_DECODED_CHANNELS:
             finalists += [_decoded(trials, rates) for rates in HISTORIES]
+            if _lag(finalists[-1], finalists) < IN_REACH:
+                finalists.append(_decoded(trials, LONGEST_HISTORY))
         if _lag(screen_published(trials, settings), finalists) < CLOSE:
             finalists.append(tune_published(trials, settings, PublishedRule("iw"), rounds=1))
     standby = max((trial for trial in finalists if not isinstance(trial.member, HistoryFilter)), key=_rough)
@@ -76,8 +80,8 @@ def _walk(
     return best, options[position]
 
 
-def _best_analogue(workshop: Workshop, rivals: Sequence[Trial]) -> tuple[Trial, float]:
-    """Also returns its power. The search ends at once unless the first try comes close to the `rivals`."""
+def _analogues(workshop: Workshop, rivals: Sequence[Trial]) -> tuple[list[Trial], float]:
+    """With and without memory, and the better one's power. That one is tuned if it comes close to the `rivals`."""
     settings, clues = workshop.settings, workshop.clues
     power, neighbours = settings.power or POWERS[clues.errors_persist], NEIGHBOURS[1]
     variants = [(settings.memory or (), False)]
@@ -85,14 +89,13 @@ def _best_analogue(workshop: Workshop, rivals: Sequence[Trial]) -> tuple[Trial, 
         variants.append((MEMORIES[1], True))
     tried = {variant: workshop.analogue(*variant, neighbours, power) for variant in variants}
     variant = max(tried, key=lambda variant: _rough(tried[variant]))
-    best = tried[variant]
+    best = tried.pop(variant)
     if _lag(best, rivals) > CLOSE:
-        return best, power
+        return [best], power
     if settings.power is None:
         best, power = _walk(best, power, POWERS, partial(workshop.tempered, best))
-    return _walk(best, neighbours, NEIGHBOURS, lambda count: workshop.analogue(*variant, count, power))[
-        0
-    ], power
+    best, _ = _walk(best, neighbours, NEIGHBOURS, lambda count: workshop.analogue(*variant, count, power))
+    return [best, *tried.values()], power
 
 
 def _with_memory(workshop: Workshop, rivals: Sequence[Trial], power: float) -> Trial:

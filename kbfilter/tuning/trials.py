@@ -1,6 +1,6 @@
 """Run a candidate over blocks of training rows that it has not learned from, and score its densities."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from kbfilter.recovery.estimate import AS_IS, MEMBER_COMPONENTS, WIDTHS, Region,
 from kbfilter.tuning.stacking import best_shares
 
 WARM_UP = 25
-HISTORY_WARM_UP = 400
+HISTORY_WARM_UP = 600
 QUICK_ATOMS, QUICK_COMPONENTS = 96, 3
 
 
@@ -34,10 +34,12 @@ class Stretch(NamedTuple):
 class Trials:
     """The held-out rows, and a record of every candidate tried on them."""
 
-    examples: Examples
+    examples: Examples  # what the candidates learn from
+    runs: Examples  # what they are run on: the same rows, unless those have no order
     window: int = 60  # rows per block
     scored: int = 600  # of those, how many get a density
     on_trial: Callable[[str], None] = lambda name: None
+    is_hedged: bool = False  # see `stack`
     tried: list["Trial"] = field(default_factory=list)
 
     @cached_property
@@ -61,7 +63,7 @@ class Trials:
     def truth(self, count: int) -> Array:
         pairs = zip(self.stretches[WARM_UP], self.spaced(count), strict=True)
         return np.asarray(
-            self.examples.states[np.concatenate([stretch.sources[rows] for stretch, rows in pairs])]
+            self.runs.states[np.concatenate([stretch.sources[rows] for stretch, rows in pairs])]
         )
 
     def run(self, name: str, member: Member) -> "Trial":
@@ -76,16 +78,23 @@ class Trials:
         self.tried.append(Trial(name, member, traces, self))
         return self.tried[-1]
 
+    def _windows(self, rows: Array) -> Iterator[Array]:
+        """One window in each block of these rows, or three short ones in a long block."""
+        blocks = self.runs.blocks[rows]
+        for block in np.unique(blocks):
+            inside = rows[blocks == block]
+            count, length = (3, self.window // 2) if len(inside) > 10 * self.window else (1, self.window)
+            for part in np.array_split(inside, count):
+                # The golden ratio spreads the windows over all parts of a run.
+                first = int(block * 0.618 % 1 * max(len(part) - length, 0))
+                yield part[first : first + length]
+
     def _stretches(self, warm_up: int) -> list[Stretch]:
-        examples, known = self.examples, self.examples.known
+        examples, known = self.runs, self.runs.known
         stretches = []
         for fold in np.unique(examples.folds[known]):
             windows, held = [], []
-            for block in np.unique(examples.blocks[known][examples.folds[known] == fold]):
-                inside = known[examples.blocks[known] == block]
-                # The golden ratio spreads the windows over all parts of a run.
-                first = int(block * 0.618 % 1 * max(len(inside) - self.window, 0))
-                inside = inside[first : first + self.window]
+            for inside in self._windows(known[examples.folds[known] == fold]):
                 windows.append(np.arange(max(inside[0] - warm_up, 0), inside[-1] + 1))
                 held.append(np.isin(windows[-1], inside))
             sources, is_held = np.concatenate(windows), np.concatenate(held)
@@ -105,7 +114,7 @@ class Trial:
     @cached_property
     def errors(self) -> Array:
         """The mean's error (row, coordinate), in standard units."""
-        examples = self.trials.examples
+        examples = self.trials.runs
         means = np.concatenate([trace.cloud.mean(examples.space.angles) for trace in self.traces])
         return examples.space.difference(means, examples.states[self.trials.sources])
 
@@ -142,9 +151,7 @@ class Trial:
         clouds = [
             trace.cloud[rows] for trace, rows in zip(self.traces, self.trials.spaced(count), strict=True)
         ]
-        return chain(
-            [cloud.recover(self.trials.examples.space.angles, components, atoms) for cloud in clouds]
-        )
+        return chain([cloud.recover(self.trials.examples.space, components, atoms) for cloud in clouds])
 
     def _at_truth(self, mixture: Mixture, count: int) -> Array:
         trials, truth = self.trials, self.trials.truth(count)[:, None]

@@ -1,0 +1,20 @@
+import matplotlib
+import pytest
+
+import kbfilter as kb
+from kbfilter import simulators
+
+matplotlib.use("Agg")
+
+
+@pytest.fixture(scope="session")
+def linear():
+    """A fitted model and a fresh track, on a problem whose exact answer is the Kalman filter's."""
+    system = simulators.linear()
+    return kb.KernelBayesFilter(rng=0).fit(*system.simulate(2000, 0)), system.simulate(600, 1)
+
+
+@pytest.fixture(scope="session")
+def growth():
+    system = simulators.growth()
+    return kb.KernelBayesFilter(rng=0).fit(*system.simulate(2000, 0)), system.simulate(400, 1)

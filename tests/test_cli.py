@@ -1,0 +1,177 @@
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from references import rmse, wander
+
+import kbfilter as kb
+from kbfilter import simulators
+from kbfilter.cli import main, pieces
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, system = tmp_path_factory.mktemp("cli"), simulators.growth()
+    system.simulate(800, 0).table().to_csv(folder / "train.csv", index=False)
+    runs = [
+        system.simulate(rows, rows).table().assign(sequence=name)
+        for name, rows in (("<b>long", 130), ("short", 20))
+    ]
+    pd.concat(runs).to_csv(folder / "test.csv", index=False)
+    assert main(["fit", str(folder / "train.csv"), "-o", str(folder / "model.nc")]) == 0
+    return folder
+
+
+@pytest.fixture
+def run(folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+
+    def run(command, status=0):
+        capsys.readouterr()
+        assert main(command.split()) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def from_python(method="filter", **options):
+    table = kb.read_table("test.csv").rename_axis("row")
+    results = getattr(kb.load("model.nc"), method)(table, controls=table, **options)
+    return np.concatenate([posterior.mean() for posterior in results])
+
+
+def test_demo(run, folder):
+    assert "kalman decoder" in run("demo --out demo").out
+    assert (folder / "demo/posterior.png").read_bytes().startswith(b"\x89PNG")
+    assert len(kb.load(folder / "demo/posterior.nc")) == 1000
+
+
+@pytest.mark.parametrize("command", ["filter", "smooth"])
+def test_every_output_holds_what_python_gives(run, command):
+    expected = from_python(command)
+    for name in ("out.nc", "out.zarr"):
+        run(f"{command} model.nc test.csv -o {name} --grid 30")
+        np.testing.assert_allclose(xr.load_dataset(name)["state_mean"], expected, atol=1e-5)
+        np.testing.assert_allclose(kb.load(name).sel(sequence="short").mean(), expected[130:], atol=1e-4)
+    run(f"{command} model.nc test.csv -o out.csv")
+    for source in ("out.csv", io.StringIO(run(f"{command} model.nc test.csv").out)):
+        np.testing.assert_allclose(pd.read_csv(source)[["mean_x_level"]], expected, atol=1e-5)
+
+
+def test_forecast_takes_planned_controls(run, folder):
+    (folder / "plan.csv").write_text("u_drive0\n8\n-8\n")
+    table = pd.read_csv(io.StringIO(run("forecast model.nc test.csv --future plan.csv").out))
+    assert list(table["time"]) == [130, 131, 20, 21]
+    np.testing.assert_allclose(
+        table[["mean_x_level"]],
+        from_python("forecast", steps=2, future_controls=[np.array([8, -8])] * 2),
+        atol=1e-5,
+    )
+
+
+def test_evaluate_and_its_report(run, folder):
+    scores = json.loads(run("evaluate model.nc test.csv --json --report report.html").out)
+    assert scores["rmse"] == pytest.approx(rmse(from_python(), pd.read_csv("test.csv")["x_level"]))
+    assert scores["nll"] < scores["baselines"]["kalman decoder"]["nll"] and 0.8 < scores["coverage"] < 1
+    page = (folder / "report.html").read_text("utf-8")
+    assert "&lt;b&gt;long" in page and "<b>" not in page and "http" not in page
+
+
+def test_plot(run, folder):
+    run("filter model.nc test.csv -o drawn.nc")
+    run("plot drawn.nc --truth test.csv --run short")
+    assert (folder / "drawn.png").stat().st_size > 10_000
+
+
+def test_named_columns_angles_bounds_and_sentinels(run, folder):
+    states, readings = wander(600, 0)
+    table = pd.DataFrame(
+        {
+            "t": np.arange(600) / 2,
+            "Heading": (20 * states) % 360,
+            "compass": (20 * readings) % 360,
+            "note": "ok",
+        }
+    )
+    table.loc[::7, "compass"] = -200
+    table.to_csv("angles.csv", index=False)
+    run(
+        "fit angles.csv -o angles.nc --state heading --observe comp* --time t --periodic heading,compass=360 --missing -200"
+    )
+    assert json.loads(run("evaluate angles.nc angles.csv --json").out)["rmse"] < 6
+    run("fit angles.csv -o series.nc --series --observe heading --periodic heading=360 --time t")
+    assert list(pd.read_csv(io.StringIO(run("forecast series.nc angles.csv --steps 2").out))["time"]) == [
+        300,
+        300.5,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("filter model.nc absent.csv -o bad.nc", "no file absent.csv"),
+        ("filter test.csv test.csv -o bad.nc", "not a kbfilter file"),
+        ("filter model.nc test.csv -o bad.nc --observe nope", "no column 'nope'"),
+        ("filter model.nc test.csv -o bad.nc --observe x_*,y_*", "takes 1 observations"),
+        ("filter model.nc test.csv -o test.csv", "also an input"),
+        ("filter model.nc test.csv -o ./model.nc", "also an input"),
+        ("filter model.nc test.csv -o bad.txt", "must end in"),
+        ("filter model.nc test.csv -o nowhere/bad.nc", "no folder"),
+        ("filter model.nc test.csv -o bad.nc --ci-prob 90", "between 0 and 1"),
+        ("forecast model.nc test.csv -o bad.nc", "--future"),
+        ("fit test.csv -o bad.nc --sequence x_level", "another role"),
+        ("fit train.csv -o bad.nc --bounds x_level=5", "(low, high)"),
+    ],
+)
+def test_errors_take_one_line_and_leave_nothing(run, folder, command, message):
+    before = {path: path.stat().st_mtime_ns for path in folder.iterdir()}
+    output = run(command, status=2)
+    assert message in output.err and output.err.count("\n") == 1 and not output.out
+    assert {path: path.stat().st_mtime_ns for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["long.nc", "long.zarr", "long.csv"])
+def test_an_interrupted_run_resumes_to_the_same_result(run, folder, monkeypatch, name):
+    monkeypatch.setattr(pieces, "PIECE_ROWS", 50)
+    starts, real = [], pieces._next_piece
+
+    def interrupted(job, tracker, table, start):
+        starts.append(start)
+        if starts == [0, 50, 100]:
+            raise KeyboardInterrupt
+        return real(job, tracker, table, start)
+
+    monkeypatch.setattr(pieces, "_next_piece", interrupted)
+    run(f"filter model.nc test.csv -o {name}", status=130)
+    assert not (folder / name).exists() and len(list(folder.glob(f"{name}.unfinished/*/*.piece.nc"))) == 2
+    run(f"filter model.nc test.csv -o {name}")
+    assert starts == [0, 50, 100, 100] and not (folder / f"{name}.unfinished").exists()
+    means = pd.read_csv(name)[["mean_x_level"]] if name.endswith("csv") else kb.load(name).mean()
+    np.testing.assert_allclose(means, from_python(), atol=1e-4)
+
+
+def test_standard_input_is_answered_row_by_row(run, folder):
+    lines = (folder / "test.csv").read_text().splitlines(keepends=True)
+    command = [sys.executable, "-m", "kbfilter", "filter", "model.nc", "-"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
+    ) as live:
+        live.stdin.write(lines[0] + lines[1])
+        answers = [live.stdout.readline(), live.stdout.readline()]
+        for line in lines[2:6]:
+            live.stdin.write(line)
+            answers.append(live.stdout.readline())
+    np.testing.assert_allclose(
+        pd.read_csv(io.StringIO("".join(answers)))[["mean_x_level"]], from_python()[:5], atol=1e-5
+    )
+
+
+def test_workers_change_nothing(run):
+    run("filter model.nc test.csv -o alone.nc")
+    run("filter model.nc test.csv -o shared.nc --workers 2")
+    xr.testing.assert_equal(kb.load("shared.nc").summary(), kb.load("alone.nc").summary())

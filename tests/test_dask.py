@@ -1,0 +1,44 @@
+import os
+
+import numpy as np
+import pytest
+import xarray as xr
+from distributed import Client, LocalCluster
+
+import kbfilter as kb
+
+
+@pytest.fixture(scope="module")
+def fleet(growth):
+    _, test = growth
+    return [
+        xr.DataArray(part.to_numpy().reshape(8, 50), {"track": list("abcdefgh")}, ("track", "time"))
+        for part in test[1:]
+    ]
+
+
+def test_chunked_tracks_stay_lazy_and_are_never_split_over_time(growth, fleet):
+    model, _ = growth
+    lazy = model.filter(*(part.chunk(track=3, time=7) for part in fleet)).mean()
+    assert lazy.chunks == ((3, 3, 2), (50,), (1,))
+    xr.testing.assert_equal(lazy.compute(), model.filter(*fleet).mean())
+
+
+def test_workers_write_zarr_even_if_one_dies(growth, fleet, tmp_path):
+    model, _ = growth
+    marker = tmp_path / "died"
+
+    def fatal_once(block):
+        if "f" in block["track"] and not marker.exists():
+            marker.touch()
+            os._exit(1)
+        return block
+
+    chunked = fleet[0].chunk(track=1)
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
+    with LocalCluster(**options) as cluster, Client(cluster):
+        model.filter(chunked.map_blocks(fatal_once, template=chunked), fleet[1]).save(tmp_path / "fleet.zarr")
+    assert marker.exists()
+    np.testing.assert_allclose(
+        kb.load(tmp_path / "fleet.zarr").credible_box(), model.filter(*fleet).credible_box()
+    )
