@@ -54,7 +54,8 @@ class Tracker:
             tables["controls"] = read_row(control, "controls", len(schema.controls.columns))
         run = Run(tables, None if time is None else pd.Index([time], name="time"))
         rows, ticks, times = self.prepare(run)
-        return self._posterior(list(self.advance(run, rows, ticks)), times)
+        with one_thread():
+            return self._posterior(list(self.advance(run, rows, ticks)), times)
 
     def extend(self, observations: Any, controls: Any = None) -> Posterior:
         """Take many rows of one sequence."""

@@ -42,6 +42,14 @@ class TrainingAtoms:
     def smoother(self) -> Array:
         return self.smoother_of(self.own_features)
 
+    def expressed(self, features: Array) -> Array:
+        """The weights whose embedding has these mean features. Single precision halves a step's memory traffic."""
+        return np.asarray(self._single @ features.astype(np.float32))
+
+    @cached_property
+    def _single(self) -> Array:
+        return self.smoother.astype(np.float32)
+
     @cached_property
     def grain(self) -> Grain:
         size, count = self.points.shape
@@ -53,7 +61,7 @@ class TrainingAtoms:
     def start(self, prior: Belief | None) -> Belief:
         if prior is None:
             return Belief(self.points, self.shown / self.shown.sum())
-        return self.believe(self.smoother @ (prior.weights @ self.features(prior.points.T)))
+        return self.believe(self.expressed(prior.weights @ self.features(prior.points.T)))
 
     def believe(self, weights: Array) -> Belief:
         """Normalise. Weights that cancel out know nothing, and give way to the prior."""

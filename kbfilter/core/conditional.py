@@ -20,20 +20,23 @@ def ridge_smoother(features: Array, ridge: float) -> Array:
 
 
 def bayes_weights(prior: Array, features: Array, observed: Array, ridge: float, clipped: bool) -> Array:
-    """Posterior weights (n, ...) from `prior` weights (n,) on examples whose observations have `features`.
+    """Posterior weights (n,) from `prior` weights (n,) on examples whose observations have `features`.
 
-    `observed` (r, ...) holds the features of what was seen. With L = diag(prior) and C = FᵀLF:
+    `observed` (r,) holds the features of what was seen. With L = diag(prior) and C = FᵀLF:
     Fukumizu, Song and Gretton (2013) give L F (C² + δI)⁻¹ C f, with δ = ridge²;
     Xu et al. (2022) clip L at 0 and give L F (C + ridge · I)⁻¹ f.
     """
     eye = np.eye(features.shape[1])
-    weighted = features.T * (np.maximum(prior, 0) if clipped else prior).astype(features.dtype)
-    covariance = (weighted @ features).astype(float)
+    prior = (np.maximum(prior, 0) if clipped else prior).astype(features.dtype)
+    # As a difference of two symmetric products, C costs half as much.
+    rooted = features.T * np.sqrt(abs(prior))
+    gains, losses = rooted.compress(prior > 0, 1), rooted.compress(prior < 0, 1)
+    covariance = (gains @ gains.T - losses @ losses.T).astype(float)
     if clipped:
         solved = np.linalg.solve(covariance + ridge * eye, observed)
     else:
         solved = np.linalg.solve(covariance @ covariance + ridge**2 * eye, covariance @ observed)
-    return np.asarray(weighted.T @ solved.astype(features.dtype))
+    return np.asarray(prior * (features @ solved.astype(features.dtype)))
 
 
 class ConditionalEmbedding:

@@ -42,7 +42,7 @@ class KalmanSumRule:
         total = self._total @ mean
         # Ridge regression leaks a little mass each step.
         mean = mean / total if total > 1e-3 else self.start().latent[0]
-        return Belief(belief.points, self.rule.atoms.smoother @ mean, latent=(mean, covariance))
+        return Belief(belief.points, self.rule.atoms.expressed(mean), latent=(mean, covariance))
 
     def retrace(
         self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float

@@ -31,9 +31,7 @@ class ModelSumRule:
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         near = self._near(control, row) if len(control) else self._near_uncontrolled
-        return self.atoms.believe(
-            self.atoms.smoother @ (belief.weights @ near @ self.atoms.features.whitener)
-        )
+        return self.atoms.believe(self.atoms.expressed(belief.weights @ near @ self.atoms.features.whitener))
 
     def retrace(
         self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
@@ -70,7 +68,7 @@ class HerdedSumRule(ModelSumRule):
         moved = self.motion.move(self.atoms.points[:, herded], control, elapsed, row_key(self.seed, row))[0]
         features = self.atoms.features
         mean = features.kernel(moved.T, features.landmarks).mean(0) @ features.whitener
-        return self.atoms.believe(self.atoms.smoother @ mean)
+        return self.atoms.believe(self.atoms.expressed(mean))
 
     def _near(self, control: Array, row: int) -> Array:
         """For the smoother: from a few draws of every atom's move."""

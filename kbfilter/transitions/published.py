@@ -33,7 +33,7 @@ class SumRule:
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         return self.atoms.believe(
-            self.atoms.smoother @ (self.advance(control, elapsed) @ (belief.weights @ self.near))
+            self.atoms.expressed(self.advance(control, elapsed) @ (belief.weights @ self.near))
         )
 
     def advance(self, control: Array, elapsed: float) -> Array:

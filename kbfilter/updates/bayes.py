@@ -47,7 +47,7 @@ class ExampleObservations:
                 features = LowRankFeatures.fit(
                     features.landmarks * seen, features.kernel, features.rank, 1e-6
                 )
-            known[key] = features, features(self.values * seen)
+            known[key] = features, np.asfortranarray(features(self.values * seen), np.float32)
         return known[key]
 
     def observe(self, belief: Belief) -> Belief:
@@ -76,7 +76,7 @@ class BayesUpdate:
         if evidence is None:
             return belief, 0.0
         features, observed, _ = evidence
-        similarity = max(float(belief.weights @ features @ observed), LEAST_SIMILARITY)
+        similarity = max(float(belief.weights.astype(np.float32) @ features @ observed), LEAST_SIMILARITY)
         weights = bayes_weights(belief.weights, features, observed, self.ridge, self.clipped)
         total = weights.sum()
         # An observation unlike every example leaves weights that are all rounding, or that cancel out.

@@ -42,7 +42,7 @@ class KalmanUpdate:
         if observed @ observed < 1e-6:  # unlike every example
             return belief, similarity
         mean = mean + known.gain @ (observed - expected)
-        return self.atoms.believe(self.atoms.smoother @ mean)._replace(latent=(mean, known.after)), similarity
+        return self.atoms.believe(self.atoms.expressed(mean))._replace(latent=(mean, known.after)), similarity
 
     def observe(self, belief: Belief, rng: np.random.Generator) -> Belief:
         return self.examples.observe(belief)
