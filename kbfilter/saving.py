@@ -21,6 +21,7 @@ from kbfilter.learning import (
     noise,
     readings,
     regression,
+    saturation,
     sensor,
     trend,
 )
@@ -53,7 +54,7 @@ CLASSES = (
     modelled.ModelSumRule, modelled.HerdedSumRule,
     density.DensityUpdate, bayes.BayesUpdate, bayes.ExampleObservations, KalmanUpdate, reveal.RevealUpdate,
     motion.LearnedMotion, lags.LagMotion, given.GivenMotion, given.GivenSensor,
-    sensor.SensorBank, readings.ReadingSensor, counts.CountSensor, decoder.Decoder,
+    sensor.SensorBank, saturation.SaturatingSensor, readings.ReadingSensor, counts.CountSensor, decoder.Decoder,
     history.RunningAverages, history.Innovations, noise.NoiseDraws, noise.ChannelNoise,
     trend.Trend, regression.Regression, regression.Basis,
     atoms.TrainingAtoms, features.LowRankFeatures, mixture.Mixture, space.Space,

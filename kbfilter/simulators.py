@@ -215,4 +215,4 @@ def pendulum_images(side: int = 20) -> System:
         speed = 0.96 * states[:, 1] - 0.1 * np.sin(states[:, 0]) - 0.02 * states[:, 0]
         return np.column_stack([states[:, 0] + speed, speed])
 
-    return System({"angle": 1, "speed": 0}, drift, [0.01, 0.08], gaussian(picture, 0.3))
+    return System({"angle": 1, "speed": 0}, drift, [0.01, 0.05], gaussian(picture, 0.3))

@@ -11,6 +11,7 @@ from kbfilter.learning.examples import Examples
 from kbfilter.learning.history import Innovations
 from kbfilter.learning.readings import ReadingSensor
 from kbfilter.learning.ridge import equal_rows
+from kbfilter.learning.saturation import SaturatingSensor, piled_ends
 
 LEAST_READINGS = 5
 
@@ -57,7 +58,13 @@ class SensorBank:
             if len(counts := counts[~rounded]):
                 parts.append(CountSensor.fit(pairs, counts)[0] if rounded.any() else counter)
         if len(readings := np.setdiff1d(useful, counts)):
-            parts.append(ReadingSensor.fit(pairs, readings, examples.observation_angles[readings]))
+            given, ends = (
+                (pairs, readings, examples.observation_angles[readings]),
+                piled_ends(pairs.observations[readings]),
+            )
+            parts.append(
+                SaturatingSensor.fit(*given, ends) if np.isfinite(ends).any() else ReadingSensor.fit(*given)
+            )
         return cls(tuple(parts), len(pairs.observations))
 
     def with_innovations(self, examples: Examples, innovations: Innovations) -> "SensorBank":

@@ -144,7 +144,7 @@ class Pending:
         part = replace(
             self, clouds=clouds, shares=self.shares[steps], lost=self.lost[steps], recorded=recorded
         )
-        if "mixture" in self.__dict__:
+        if "mixture" in self.__dict__ or len(steps) > len(self):
             part.__dict__["mixture"] = self.mixture[steps]
         return part
 

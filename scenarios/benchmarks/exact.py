@@ -1,18 +1,34 @@
 """The posterior under a system's true equations, by a large particle filter that shares no code with the library."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
+from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
 from kbfilter.simulators import System, Track
 
 
-def exact_filter(system: System, track: Track, particles: int = 10_000) -> tuple[np.ndarray, np.ndarray]:
-    """The posterior means, and the log posterior density at the true states."""
+class Step(NamedTuple):
+    cloud: np.ndarray
+    weights: np.ndarray
+    control: np.ndarray
+    log_density: float  # at the true state
+
+
+def resampled(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    return weights.cumsum()[:-1].searchsorted((np.arange(count) + rng.random()) / count)
+
+
+def steps(system: System, track: Track, particles: int) -> Iterator[Step]:
     rng = np.random.default_rng(0)
     truth, readings = track.states.to_numpy(), track.observations.to_numpy()
     controls = np.zeros((len(truth), 0)) if track.controls is None else track.controls.to_numpy()
-    noise = np.broadcast_to(system.noise, truth.shape[1])
-    cloud, means, logs = system.simulate(particles, rng).states.to_numpy(), [], []
+    noise, cloud = (
+        np.broadcast_to(system.noise, truth.shape[1]),
+        system.simulate(particles, rng).states.to_numpy(),
+    )
     for state, reading, control in zip(truth, readings, controls, strict=True):
         centres = system.drift(cloud, control)
         cloud = rng.normal(centres, noise)
@@ -23,7 +39,31 @@ def exact_filter(system: System, track: Track, particles: int = 10_000) -> tuple
             - np.log(noise * np.sqrt(2 * np.pi)).sum()
         )
         weights = np.exp(fits[:-1] - evidence)
-        means.append(weights @ cloud)
-        logs.append(arrival + fits[-1] - evidence)
-        cloud = cloud[weights.cumsum()[:-1].searchsorted((np.arange(particles) + rng.random()) / particles)]
+        yield Step(cloud, weights, control, arrival + fits[-1] - evidence)
+        cloud = cloud[resampled(weights, particles, rng)]
+
+
+def exact_filter(system: System, track: Track, particles: int = 10_000) -> tuple[np.ndarray, np.ndarray]:
+    """The posterior means, and the log posterior density at the true states."""
+    means, logs = zip(
+        *((step.weights @ step.cloud, step.log_density) for step in steps(system, track, particles)),
+        strict=True,
+    )
     return np.array(means), np.array(logs)
+
+
+def exact_smoother(system: System, track: Track, particles: int = 20_000, paths: int = 100) -> np.ndarray:
+    """The smoothed means, by reweighting backwards with the true transition density."""
+    forward, rng, noise = (
+        list(steps(system, track, particles)),
+        np.random.default_rng(1),
+        np.asarray(system.noise),
+    )
+    weights, means = forward[-1].weights, [forward[-1].weights @ forward[-1].cloud]
+    for before, after in zip(forward[-2::-1], forward[:0:-1], strict=True):
+        later = after.cloud[resampled(weights, paths, rng)]
+        squares = cdist(later / noise, system.drift(before.cloud, after.control) / noise, "sqeuclidean")
+        links = np.exp(-0.5 * squares.clip(max=150).astype(np.float32))
+        weights = before.weights * ((1 / (links @ before.weights)) @ links) / paths
+        means.append(weights @ before.cloud)
+    return np.array(means[::-1])

@@ -123,7 +123,13 @@ STANDARD = {
     name: getattr(simulators, name)()
     for name in ("linear", "growth", "volatility", "oscillator", "lorenz", "terrain", "spikes", "ranges")
 }
-DEVELOPMENT = {"clutter": clutter(), "drifting": drifting, "inertia": inertia, "feedthrough": feedthrough}
+DEVELOPMENT = {
+    "clutter": clutter(),
+    "drifting": drifting,
+    "inertia": inertia,
+    "feedthrough": feedthrough,
+    "jumps": jumps,
+}
 # No design choice was made on these.
 CONFIRMATION = {
     "double_well": double_well(),
@@ -131,7 +137,6 @@ CONFIRMATION = {
     "proximity": proximity(),
     "correlated": correlated(),
     "van_der_pol": van_der_pol(),
-    "jumps": jumps,
     "delayed": delayed,
 }
 SIMULATED: dict[str, System | Source] = STANDARD | DEVELOPMENT | CONFIRMATION
