@@ -49,9 +49,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'kbfilter' has no attribute {name!r}")
     home = next((module for module, names in _HOMES.items() if name in names.split()), None)
-    globals()[name] = (
-        getattr(import_module(f"kbfilter.{home}"), name) if home else import_module(f"kbfilter.{name}")
-    )
+    globals()[name] = getattr(import_module(f"kbfilter.{home}"), name) if home else import_module(f"kbfilter.{name}")
     return globals()[name]
 
 

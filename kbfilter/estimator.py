@@ -95,13 +95,11 @@ class KernelBayesFilter:
             return f"KernelBayesFilter(rule={self.rule!r}), not fitted"
         schema = self._fitted.schema
         roles = [
-            f"{len(role.columns)} {role.columns.role}"
-            for role in (schema.states, schema.observations, schema.controls)
+            f"{len(role.columns)} {role.columns.role}" for role in (schema.states, schema.observations, schema.controls)
         ]
         chosen = [c for c in self._fitted.candidates if c.share]
         lines = [
-            f"  {c.share:4.0%}  {c.name} (held-out NLL {c.nll:.3f})"
-            for c in sorted(chosen, key=lambda c: -c.share)
+            f"  {c.share:4.0%}  {c.name} (held-out NLL {c.nll:.3f})" for c in sorted(chosen, key=lambda c: -c.share)
         ]
         return "\n".join([f"KernelBayesFilter: {', '.join(roles)}", f"  used {self.usage_}", *lines])
 
@@ -135,9 +133,7 @@ class KernelBayesFilter:
 
         return ModelPlots(self.fitted)
 
-    def fit(
-        self, states: Any = None, observations: Any = None, controls: Any = None, *, ordered: bool = True
-    ) -> Self:
+    def fit(self, states: Any = None, observations: Any = None, controls: Any = None, *, ordered: bool = True) -> Self:
         """Learn from one or more runs.
 
         With no `states`, the observations are a series that is its own state. With no `observations`,
@@ -145,12 +141,10 @@ class KernelBayesFilter:
         fingerprints, which need a given transition.
         """
         if observations is None and (states is None or self.sensor is None):
-            raise InputError(
-                "fit needs observations; for a series with no true states, call fit(observations=series)"
-            )
+            raise InputError("fit needs observations; for a series with no true states, call fit(observations=series)")
         runs = read_batch(states=states, observations=observations, controls=controls).runs
         is_number = isinstance(self.rng, int | np.integer)
-        seed = int(self.rng) % 2**63 if is_number else int(np.random.default_rng(self.rng).integers(2**31))  # type: ignore[arg-type]
+        seed = int(self.rng) % 2**63 if is_number else int(np.random.default_rng(self.rng).integers(2**31))
         declared = Declared(self.periodic, self.bounds, self.periodic_observations, self.missing)
         with one_thread(), _bar(desc="fitting", unit=" candidates") as bar:
             self._fitted = learn(
@@ -177,9 +171,7 @@ class KernelBayesFilter:
     @overload
     def filter(self, observations: Single, controls: Any = None, *, prior: Any = None) -> Posterior: ...
     @overload
-    def filter(
-        self, observations: Several, controls: Any = None, *, prior: Any = None
-    ) -> list[Posterior]: ...
+    def filter(self, observations: Several, controls: Any = None, *, prior: Any = None) -> list[Posterior]: ...
     def filter(self, observations: Any, controls: Any = None, *, prior: Any = None) -> Any:
         """p(x_t | y_1..t) at every row. A list of sequences, or a long table, gives a list.
 
@@ -193,9 +185,7 @@ class KernelBayesFilter:
     @overload
     def smooth(self, observations: Single, controls: Any = None, *, lag: int | None = None) -> Posterior: ...
     @overload
-    def smooth(
-        self, observations: Several, controls: Any = None, *, lag: int | None = None
-    ) -> list[Posterior]: ...
+    def smooth(self, observations: Several, controls: Any = None, *, lag: int | None = None) -> list[Posterior]: ...
     def smooth(self, observations: Any, controls: Any = None, *, lag: int | None = None) -> Any:
         """p(x_t | y_1..T) at every row, or with a `lag`, p(x_t | y_1..t+lag)."""
         if is_lazy(observations):
@@ -222,9 +212,7 @@ class KernelBayesFilter:
     ) -> Any:
         """The `steps` rows after the last, as a `Posterior` of the states or `of` the "observations"."""
         batch = read_batch(observations=observations, controls=controls)
-        planned = (
-            [None] * len(batch.runs) if future_controls is None else read_batch(controls=future_controls).runs
-        )
+        planned = [None] * len(batch.runs) if future_controls is None else read_batch(controls=future_controls).runs
         if len(planned) != len(batch.runs):
             raise InputError(f"expected future_controls for {len(batch.runs)} sequences, got {len(planned)}")
         with one_thread():
@@ -258,9 +246,7 @@ class KernelBayesFilter:
             observations, controls, 1, lambda rows: smoothing.most_probable_path(self.fitted.ensemble, rows)
         )
 
-    def evaluate(
-        self, states: Any, observations: Any, controls: Any = None, *, smooth: bool = False
-    ) -> xr.Dataset:
+    def evaluate(self, states: Any, observations: Any, controls: Any = None, *, smooth: bool = False) -> xr.Dataset:
         """Scores on runs that were not used in training, beside the training marginal and a Kalman decoder."""
         batch, fitted = read_batch(states=states, observations=observations, controls=controls), self.fitted
         schema, space, runs = fitted.schema, fitted.schema.states.space, batch.runs
@@ -275,9 +261,7 @@ class KernelBayesFilter:
             densities = {
                 "kbfilter": Series([part for series, _ in outcomes for part in series.parts], space).density,
                 "kalman decoder": Density(
-                    chain(
-                        [m for m, _ in self._each(batch, lambda rows, shown: fitted.baseline(rows)[shown])]
-                    ),
+                    chain([m for m, _ in self._each(batch, lambda rows, shown: fitted.baseline(rows)[shown])]),
                     space,
                 ),
                 "training marginal": Density(
@@ -301,15 +285,12 @@ class KernelBayesFilter:
         rule, model = settings["rule"], cls()
         model.rule = PublishedRule(**rule) if isinstance(rule, dict) else rule
         model.periodic, model.periodic_observations, model.bounds = (
-            settings[name] and dict(settings[name])
-            for name in ("periodic", "periodic_observations", "bounds")
+            settings[name] and dict(settings[name]) for name in ("periodic", "periodic_observations", "bounds")
         )
         model.missing, model.memory, model.power, model.atoms = (
             settings[name] for name in ("missing", "memory", "power", "atoms")
         )
-        model.transition, model.sensor, model.kernel = (
-            code.get(name) for name in ("transition", "sensor", "kernel")
-        )
+        model.transition, model.sensor, model.kernel = (code.get(name) for name in ("transition", "sensor", "kernel"))
         model.rng, model._fitted = fitted.seed, fitted
         return model
 
@@ -335,9 +316,7 @@ class KernelBayesFilter:
             "power": self.power,
             "atoms": self.atoms,
         }
-        return json.dumps(
-            plain | keyed | code | {"seed": seed}, default=lambda value: np.asarray(value).tolist()
-        )
+        return json.dumps(plain | keyed | code | {"seed": seed}, default=lambda value: np.asarray(value).tolist())
 
     def _belief(self, prior: Any) -> Belief:
         states = self.fitted.schema.states
@@ -348,9 +327,7 @@ class KernelBayesFilter:
         points = states.space.standardise(as_points(prior, states.columns))
         if not len(points) or np.isnan(points).any():
             raise InputError("the prior needs one or more samples with no missing values")
-        return Belief(
-            states.space.fold(points).T.astype(np.float32), np.full(len(points), 1 / len(points), np.float32)
-        )
+        return Belief(states.space.fold(points).T.astype(np.float32), np.full(len(points), 1 / len(points), np.float32))
 
     def _filtered(self, batch: Batch, prior: Any, keep: bool = True) -> list[tuple[Tracker, Outcome]]:
         trackers = [self.start(prior) for _ in batch.runs]
@@ -367,21 +344,16 @@ class KernelBayesFilter:
     def _each(self, batch: Batch, work: Callable[[Rows, Array], Any]) -> list[tuple[Any, "pd.Index[Any]"]]:
         prepared = [self.start().prepare(run) for run in batch.runs]
         with one_thread():
-            return [
-                (work(rows, ticks.shown), times) for rows, ticks, times in _bar(prepared, unit=" sequences")
-            ]
+            return [(work(rows, ticks.shown), times) for rows, ticks, times in _bar(prepared, unit=" sequences")]
 
-    def _paths(
-        self, observations: Any, controls: Any, count: int, draw: Callable[[Rows], Array], *dims: str
-    ) -> Any:
+    def _paths(self, observations: Any, controls: Any, count: int, draw: Callable[[Rows], Array], *dims: str) -> Any:
         batch, states = read_batch(observations=observations, controls=controls), self.fitted.schema.states
         require_within("numbers in one result", count * states.space.size * sum(map(len, batch.runs)))
         if not all(map(len, batch.runs)):
             raise InputError("a path needs at least one row")
         found = self._each(batch, lambda rows, shown: states.space.restore_within(draw(rows)[shown]))
         paths = [
-            Frame({"time": times}, states.columns).label(path, *dims, "state", in_units=True)
-            for path, times in found
+            Frame({"time": times}, states.columns).label(path, *dims, "state", in_units=True) for path, times in found
         ]
         if batch.form == "tracks":
             return xr.concat(paths, pd.Index([run.label for run in batch.runs], name="track"))

@@ -86,9 +86,7 @@ class Recipe:
             and (self.memory or self.power),
             "memory needs a learned motion and sensor, as a given one sees only the state": self.memory
             and (self.transition or has_density),
-            "memory must be rates above 0 and at most 1": not all(
-                0 < rate <= 1 for rate in self.memory or ()
-            ),
+            "memory must be rates above 0 and at most 1": not all(0 < rate <= 1 for rate in self.memory or ()),
             "power must be above 0 and at most 1": self.power is not None and not 0 < self.power <= 1,
         }
         for reason in (reason for reason, applies in refusals.items() if applies):
@@ -142,23 +140,17 @@ def learn(
         if schema.clock.uneven:
             raise InputError("a given transition takes one even step, but the training times are uneven")
         known = examples.states[examples.known]
-        motion = GivenMotion.adapt(
-            recipe.transition, states, schema.controls.space, known, examples.rows.controls
-        )
+        motion = GivenMotion.adapt(recipe.transition, states, schema.controls.space, known, examples.rows.controls)
         settings, rehearsed = (
             replace(settings, motion=motion),
-            examples if ordered else rehearse(examples, motion),
+            rehearse(examples, motion) if recipe.published and not ordered else examples,
         )
     if isinstance(sensor := recipe.sensor, GaussianModel | Likelihood) and not recipe.published:
-        covariance = (
-            standard_covariance(sensor, observations, "sensor") if isinstance(sensor, GaussianModel) else None
-        )
+        covariance = standard_covariance(sensor, observations, "sensor") if isinstance(sensor, GaussianModel) else None
         given = GivenSensor(sensor.function, covariance, states, observations)
         settings = replace(settings, sensor=SensorBank((given,), observations.size))
     trials = Trials(examples, rehearsed, on_trial=on_trial)
-    ensemble, candidates = (
-        fit_series(trials, settings) if is_series else mix(search(trials, settings), trials)
-    )
+    ensemble, candidates = fit_series(trials, settings) if is_series else mix(search(trials, settings), trials)
     return Fitted(schema, ensemble, KalmanDecoder.fit(examples), usage, candidates, recorded, seed)
 
 

@@ -17,9 +17,7 @@ Labelled = xr.DataArray | xr.Dataset
 
 
 def is_lazy(observations: Any) -> bool:
-    return (
-        isinstance(observations, Labelled) and "track" in observations.dims and bool(observations.chunksizes)
-    )
+    return isinstance(observations, Labelled) and "track" in observations.dims and bool(observations.chunksizes)
 
 
 @dataclass(frozen=True)
@@ -39,23 +37,17 @@ class LazyPosterior:
 
     def compute(self) -> Posterior:
         """In this process, for a fleet that fits in its memory."""
-        return self.run(
-            self.observations.compute(), None if self.controls is None else self.controls.compute()
-        )
+        return self.run(self.observations.compute(), None if self.controls is None else self.controls.compute())
 
     def apply(self, function: Callable[[Posterior], Labelled]) -> Any:
         """Any result whose other dimensions have the same size for every track, such as `lambda p: p.entropy()`."""
         import dask.array
 
         if "time" not in self.observations.dims or not isinstance(self.controls, Labelled | None):
-            raise InputError(
-                "lazy tracks need a dimension named time, and any controls must be xarray objects too"
-            )
+            raise InputError("lazy tracks need a dimension named time, and any controls must be xarray objects too")
         chunks = self.observations.unify_chunks().chunksizes["track"]
         labels = {dim: self.observations.get_index(dim) for dim in ("track", "time")}
-        given = [
-            part.assign_coords(labels) for part in (self.observations, self.controls) if part is not None
-        ]
+        given = [part.assign_coords(labels) for part in (self.observations, self.controls) if part is not None]
         given = [part.chunk(dict.fromkeys(part.dims, -1) | {"track": chunks}) for part in given]
         run, names = self.run, [getattr(part, "name", None) for part in given]
 
@@ -95,10 +87,10 @@ class LazyPosterior:
         return xr.map_blocks(work, given[0], given[1:], template=template)
 
     def mean(self) -> xr.DataArray:
-        return self.apply(Posterior.mean)  # type: ignore[no-any-return]
+        return self.apply(Posterior.mean)
 
     def summary(self, ci_prob: float = 0.9) -> xr.Dataset:
-        return self.apply(lambda posterior: posterior.summary(ci_prob))  # type: ignore[no-any-return]
+        return self.apply(lambda posterior: posterior.summary(ci_prob))
 
     def save(self, path: files.PathLike, ci_prob: float = 0.9) -> None:
         """To a Zarr store that the workers write themselves, so they must all see its folder."""

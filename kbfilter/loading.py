@@ -21,8 +21,4 @@ def load(path: files.PathLike, *, transition: Any = None, sensor: Any = None, ke
         if kind == "posterior":
             return Posterior.from_dataset(dataset)
         stored = saving.decode(dataset, code)
-        return (
-            KernelBayesFilter.restored(stored, **code)
-            if kind == "model"
-            else Tracker(stored[0], stored[1], code)
-        )
+        return KernelBayesFilter.restored(stored, **code) if kind == "model" else Tracker(stored[0], stored[1], code)

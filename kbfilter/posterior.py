@@ -166,9 +166,7 @@ class Posterior:
     def modes(self) -> xr.Dataset:
         """`location` (time, mode, state) and `mass` (time, mode), heaviest first. NaN and 0 pad the rest."""
         places, masses = modes.modes(self._density)
-        return xr.Dataset(
-            {"location": self._located(places, "mode"), "mass": self.frame.label(masses, "mode")}
-        )
+        return xr.Dataset({"location": self._located(places, "mode"), "mass": self.frame.label(masses, "mode")})
 
     def density(self, points: Any) -> xr.DataArray:
         """(time, point) at `points` (point, state)."""
@@ -192,9 +190,7 @@ class Posterior:
             if isinstance(axes, Mapping)
             else [as_count(axes, "axes", 2)] * len(self.states)
         )
-        require_within(
-            "numbers in one result", np.prod([*self.frame.shape, *sizes], dtype=float), SELECT_FEWER
-        )
+        require_within("numbers in one result", np.prod([*self.frame.shape, *sizes], dtype=float), SELECT_FEWER)
         lines = (
             [np.asarray(ticks, float).ravel() for ticks in axes.values()]
             if isinstance(axes, Mapping)
@@ -216,20 +212,14 @@ class Posterior:
         """
         space = self.space
         is_path = np.ndim(values) > 1 or (space.size == 1 and np.size(values) > 1)
-        at = (
-            as_path(values, self.frame)
-            if is_path
-            else as_corner(values, self.frame.columns, np.nan, "values")
-        )
+        at = as_path(values, self.frame) if is_path else as_corner(values, self.frame.columns, np.nan, "values")
         return self.frame.label(boxes.marginal_cdf(self._density, space.standardise(at)), "state", name="cdf")
 
     def quantile(self, q: float | Sequence[float]) -> xr.DataArray:
         """(time, state), with a last dimension `quantile` if there are several."""
         levels = np.array([as_probability(level, "a quantile") for level in np.ravel(q)])
         found = boxes.marginal_quantiles(self._density, levels)
-        labelled = self.frame.label(
-            self._restored_ends(found), "state", "quantile", in_units=True, quantile=levels
-        )
+        labelled = self.frame.label(self._restored_ends(found), "state", "quantile", in_units=True, quantile=levels)
         return labelled if np.ndim(q) else labelled.isel(quantile=0)
 
     def probability(self, lower: Any = None, upper: Any = None) -> xr.DataArray:
@@ -245,8 +235,7 @@ class Posterior:
         if (space.angles & (np.isinf(low) != np.isinf(high))).any():
             raise InputError("an angle needs both of its ends, or neither")
         low, high = (
-            np.broadcast_to(end, (len(self._density), space.size))
-            for end in (low, high + TURN * (high < low))
+            np.broadcast_to(end, (len(self._density), space.size)) for end in (low, high + TURN * (high < low))
         )
         return frame.label(boxes.probability(self._density, low, high), name="probability")
 
@@ -254,13 +243,9 @@ class Posterior:
         """Equal-tailed intervals (time, state, ci_bound), each of which holds `ci_prob` on its own."""
         mass = as_probability(ci_prob, "ci_prob")
         ends = boxes.marginal_quantiles(self._density, np.array([1 - mass, 1 + mass]) / 2)
-        return self.frame.label(
-            self._restored_ends(ends), "state", "ci_bound", name="state_interval", in_units=True
-        )
+        return self.frame.label(self._restored_ends(ends), "state", "ci_bound", name="state_interval", in_units=True)
 
-    def credible_box(
-        self, ci_prob: float = 0.9, kind: Literal["equal", "smallest"] = "equal"
-    ) -> xr.DataArray:
+    def credible_box(self, ci_prob: float = 0.9, kind: Literal["equal", "smallest"] = "equal") -> xr.DataArray:
         """Boxes (time, state, ci_bound) that hold `ci_prob` jointly. The coordinate `box_mass` gives what each holds.
 
         "equal" cuts the same tail off every face. "smallest" searches for the least volume.
@@ -283,9 +268,7 @@ class Posterior:
             return self.marginal(*axes).highest_density_region(ci_prob, axes)
         mass, space = as_probability(ci_prob, "ci_prob"), self.space
         levels = modes.log_level(self._density, mass)
-        region = xr.Dataset(
-            {"threshold": self.frame.label(np.exp(levels - space.log_volume))}, attrs={"ci_prob": mass}
-        )
+        region = xr.Dataset({"threshold": self.frame.label(np.exp(levels - space.log_volume))}, attrs={"ci_prob": mass})
         if space.size == 1:
             region["pieces"] = self.frame.label(
                 space.restore(modes.pieces(self._density, levels)), "piece", "ci_bound", in_units=True
@@ -296,17 +279,13 @@ class Posterior:
         """(time, sample, state). Steps are drawn independently; for whole paths see `KernelBayesFilter.sample_paths`."""
         density, generator, size = self._density, np.random.default_rng(rng), self.space.size
         require_within("numbers in one result", as_count(count, "count") * len(density) * size, SELECT_FEWER)
-        parts = (
-            density[rows] for rows in blocks(len(density), count * (density.mixture.components + size**2))
-        )
+        parts = (density[rows] for rows in blocks(len(density), count * (density.mixture.components + size**2)))
         drawn = [part.draw(generator.uniform(1e-16, 1, (len(part), count, 1 + size))) for part in parts]
         return self._located(np.concatenate(drawn), "sample", name="sample")
 
     def diagnostics(self) -> xr.Dataset:
         """How far to trust each step. docs/guide.md explains each variable."""
-        found = xr.Dataset(
-            {name: self.frame.label(values) for name, values in self._series.diagnostics.items()}
-        )
+        found = xr.Dataset({name: self.frame.label(values) for name, values in self._series.diagnostics.items()})
         if self.space.angles.any():
             is_undefined = self.space.angles & (abs(self._density.resultant) < NO_DIRECTION)
             found["no_mean_direction"] = self.frame.label(is_undefined, "state")
@@ -315,9 +294,7 @@ class Posterior:
     def summary(self, ci_prob: float = 0.9) -> xr.Dataset:
         """`state_mean`, `state_sd`, `state_cov`, `state_map`, `state_box`, `box_mass` and the diagnostics."""
         parts = [self.mean(), self.std(), self.covariance(), self.map(), self.credible_box(ci_prob)]
-        variables = {part.name: part.variable for part in parts} | {
-            "box_mass": parts[-1]["box_mass"].variable
-        }
+        variables = {part.name: part.variable for part in parts} | {"box_mass": parts[-1]["box_mass"].variable}
         variables |= {name: values.variable for name, values in self.diagnostics().data_vars.items()}
         coords = {**parts[2].coords.variables, "ci_bound": parts[-1]["ci_bound"].variable}
         return without_zone(xr.Dataset(variables, coords, {"ci_prob": ci_prob, "settings": self._settings}))
@@ -325,15 +302,9 @@ class Posterior:
     def to_dataset(self, ci_prob: float = 0.9, grid: Axes | None = None) -> xr.Dataset:
         """What `save` writes: the summary, the stored form, and with `grid` each state's marginal density."""
         stored = without_zone(results.to_variables(self._series.stored(), self.space, self.frame))
-        dataset = self.summary(ci_prob).assign(
-            {name: values.variable for name, values in stored.data_vars.items()}
-        )
+        dataset = self.summary(ci_prob).assign({name: values.variable for name, values in stored.data_vars.items()})
         if grid is not None:
-            axes = (
-                grid
-                if isinstance(grid, Mapping)
-                else dict(zip(self.states, self._spanning(grid), strict=True))
-            )
+            axes = grid if isinstance(grid, Mapping) else dict(zip(self.states, self._spanning(grid), strict=True))
             densities = np.stack([self.grid({name: axes[name]}) for name in self.states], -2)
             dataset["marginal_density"] = ((*self.frame.axes, "state", "grid"), densities)
             dataset.coords["grid_value"] = (("state", "grid"), np.array([axes[name] for name in self.states]))
@@ -347,9 +318,7 @@ class Posterior:
     @classmethod
     def from_dataset(cls, dataset: xr.Dataset) -> "Posterior":
         stored, space, frame = results.from_variables(dataset)
-        return cls(
-            Series([stored], space), frame, json.dumps(json.loads(dataset.attrs.get("settings", "{}")))
-        )
+        return cls(Series([stored], space), frame, json.dumps(json.loads(dataset.attrs.get("settings", "{}"))))
 
     @property
     def _density(self) -> Density:
@@ -365,9 +334,7 @@ class Posterior:
         return self.space.restore_within(standard.mT).mT
 
     def _at(self, points: Array) -> Array:
-        require_within(
-            "numbers in one result", np.prod(self.frame.shape, dtype=float) * len(points), SELECT_FEWER
-        )
+        require_within("numbers in one result", np.prod(self.frame.shape, dtype=float) * len(points), SELECT_FEWER)
         logs = self._density.log_density(self.space.standardise(points)[None])
         logs -= self.space.log_volume
         return np.asarray(np.exp(logs, out=logs))

@@ -40,22 +40,16 @@ def recover(
         raise InputError("recover needs one or more Embedding objects")
     sizes = {embedding.points.shape[1] for embedding in given} | (set() if states is None else {len(states)})
     if len(sizes) > 1:
-        raise InputError(
-            f"the embeddings and state names must agree on the dimension, but have {sorted(sizes)}"
-        )
+        raise InputError(f"the embeddings and state names must agree on the dimension, but have {sorted(sizes)}")
     size, times = sizes.pop(), pd.RangeIndex(len(given)) if time is None else pd.Index(time)
     require_within("state coordinates", size)
     if len(times) != len(given):
         raise InputError(f"expected {len(given)} time labels, got {len(times)}")
-    columns = Columns.of(
-        Table(np.zeros((0, size)), None if states is None else tuple(map(str, states))), "states"
-    )
+    columns = Columns.of(Table(np.zeros((0, size)), None if states is None else tuple(map(str, states))), "states")
     kernel = given[0].kernel
     if periodic is None and isinstance(kernel, RadialKernel) and kernel.period is not None:
         periodic = {
-            k: period
-            for k, period in enumerate(np.broadcast_to(np.asarray(kernel.period, float), size))
-            if period > 0
+            k: period for k, period in enumerate(np.broadcast_to(np.asarray(kernel.period, float), size)) if period > 0
         }
     space = declared_space(
         np.concatenate([e.points[scattered(len(e.points), 1000)] for e in given]), columns, periodic, bounds
@@ -76,9 +70,7 @@ def _pending(embedding: Embedding, space: Space) -> Pending:
     spacing = _spacing(points, weights, embedding, space)
     # Cancelling signs leaves noise that the repaired weights no longer show.
     sharpness = float(effective_count(weights) / effective_count(np.maximum(weights, 0))) ** 0.5
-    cloud = Cloud(
-        points.T[None], weights[None], Grain(1e-3 * spacing, 0.5 * spacing, sharpness, MOST_POOLED_ATOMS)
-    )
+    cloud = Cloud(points.T[None], weights[None], Grain(1e-3 * spacing, 0.5 * spacing, sharpness, MOST_POOLED_ATOMS))
     return Pending.plain(cloud, space)
 
 

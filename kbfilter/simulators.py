@@ -28,9 +28,7 @@ class Track(NamedTuple):
     def table(self) -> pd.DataFrame:
         """One table whose columns have the prefixes that the command line knows."""
         parts = [
-            part.add_prefix(prefix)
-            for part, prefix in zip(self, ("x_", "y_", "u_"), strict=True)
-            if part is not None
+            part.add_prefix(prefix) for part, prefix in zip(self, ("x_", "y_", "u_"), strict=True) if part is not None
         ]
         return pd.concat(parts, axis=1).rename_axis("time").reset_index()
 
@@ -89,9 +87,7 @@ def poisson(rates: Callable[[Array], Array]) -> Sensor:
 def linear() -> System:
     """A damped oscillator whose position is seen. The Kalman filter is exact here."""
     turn = 0.97 * np.array([[np.cos(0.3), np.sin(0.3)], [-np.sin(0.3), np.cos(0.3)]])
-    return System(
-        {"position": 0, "velocity": 0}, lambda x, u: x @ turn, 0.3, gaussian(lambda x: x[:, :1], 0.7)
-    )
+    return System({"position": 0, "velocity": 0}, lambda x, u: x @ turn, 0.3, gaussian(lambda x: x[:, :1], 0.7))
 
 
 def growth() -> System:
@@ -107,9 +103,7 @@ def growth() -> System:
 
 def volatility() -> System:
     """Stochastic volatility: the state sets the spread of the returns, and not their mean."""
-    sensor = Sensor(
-        lambda x, rng: rng.normal(0, np.exp(x / 2)), lambda x, y: -0.5 * (x + y**2 / np.exp(x))[:, 0]
-    )
+    sensor = Sensor(lambda x, rng: rng.normal(0, np.exp(x / 2)), lambda x, y: -0.5 * (x + y**2 / np.exp(x))[:, 0])
     return System({"log_variance": 0}, lambda x, u: 0.95 * x, 0.4, sensor)
 
 
@@ -176,9 +170,7 @@ def ranges() -> System:
 def bearings() -> System:
     """Position and velocity from two stations' bearings, in radians. One of them crosses the seam."""
     stations = np.array([[14, 0], [0, -14]])
-    return _coasting(
-        gaussian(lambda x: np.arctan2(x[:, 1:2] - stations[:, 1], x[:, :1] - stations[:, 0]), 0.06, True)
-    )
+    return _coasting(gaussian(lambda x: np.arctan2(x[:, 1:2] - stations[:, 1], x[:, :1] - stations[:, 0]), 0.06, True))
 
 
 def lorenz() -> System:

@@ -68,11 +68,7 @@ class Tracker:
 
     def forecast(self, steps: int = 20, future_controls: Any = None, of: Subject = "states") -> Posterior:
         """The next `steps` rows, without moving the tracker. `of` may also be "observations"."""
-        table = (
-            None
-            if future_controls is None
-            else read_batch(controls=future_controls).runs[0].tables["controls"]
-        )
+        table = None if future_controls is None else read_batch(controls=future_controls).runs[0].tables["controls"]
         with one_thread():
             series, times = self.ahead(steps, table, of)
         schema = self._fitted.schema
@@ -110,9 +106,7 @@ class Tracker:
         for chunk in blocks(len(rows), 1, CHUNK):
             part, progress = ensemble.run(progress, rows[chunk])
             if len(ticks.shown) < len(rows):
-                part = part[
-                    ticks.shown[slice(*ticks.shown.searchsorted([chunk.start, chunk.stop]))] - chunk.start
-                ]
+                part = part[ticks.shown[slice(*ticks.shown.searchsorted([chunk.start, chunk.stop]))] - chunk.start]
             held += part.bytes
             on_rows(len(part))
             if len(part):
@@ -121,7 +115,7 @@ class Tracker:
             self._recent = None
         else:
             is_continued = self._recent is not None and kind_of(self._recent) == kind_of(run.times)
-            times = self._recent.append(run.times) if is_continued and len(run) < RECENT else run.times  # type: ignore[union-attr]
+            times = self._recent.append(run.times) if is_continued and len(run) < RECENT else run.times
             self._recent, self._step = (
                 times[-RECENT:],
                 self._step or self._fitted.schema.clock.known_step(replace(run, times=times)),
@@ -134,9 +128,7 @@ class Tracker:
         if of not in ("states", "observations"):
             raise InputError(f"of must be 'states' or 'observations', not {of!r}")
         if planned is None and len(schema.controls.columns):
-            raise InputError(
-                "the model was trained with controls, so pass future_controls; NaN marks an unknown one"
-            )
+            raise InputError("the model was trained with controls, so pass future_controls; NaN marks an unknown one")
         controls = (
             np.zeros((steps, 0))
             if planned is None
@@ -158,12 +150,8 @@ class Tracker:
             space.size,
             "A forecast of the observations is a density over all their channels",
         )
-        return Series(
-            forecast_observations(fitted.ensemble, self._progress, rows, space, fitted.seed), space
-        ), times
+        return Series(forecast_observations(fitted.ensemble, self._progress, rows, space, fitted.seed), space), times
 
     def _posterior(self, parts: Sequence[Estimate], times: "pd.Index[Any]") -> Posterior:
         states = self._fitted.schema.states
-        return Posterior(
-            Series(parts, states.space), Frame({"time": times}, states.columns), self._fitted.settings
-        )
+        return Posterior(Series(parts, states.space), Frame({"time": times}, states.columns), self._fitted.settings)

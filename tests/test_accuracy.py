@@ -22,10 +22,7 @@ def test_filter_matches_kalman(linear):
     posterior, (means, covariances) = model.filter(test.observations), kalman(test.observations)
     assert rmse(posterior.mean(), means) < 0.07
     draws = (
-        means
-        + (np.random.default_rng(0).normal(size=(20, 600, 1, 2)) @ np.linalg.cholesky(covariances).mT)[
-            :, :, 0
-        ]
+        means + (np.random.default_rng(0).normal(size=(20, 600, 1, 2)) @ np.linalg.cholesky(covariances).mT)[:, :, 0]
     )
     assert np.mean([gaussian_logs(x, means, covariances) - posterior.log_density(x) for x in draws]) < 0.02
 
@@ -65,9 +62,7 @@ def test_paths_match_rts(linear):
 def test_forecasts_match_kalman(linear):
     model, test = linear
     future = model.forecast(test.observations, steps=20)
-    means, covariances = (
-        part[-20:] for part in kalman(np.r_[test.observations.to_numpy()[:, 0], np.full(20, np.nan)])
-    )
+    means, covariances = (part[-20:] for part in kalman(np.r_[test.observations.to_numpy()[:, 0], np.full(20, np.nan)]))
     for step, (mean, covariance) in enumerate(zip(means, covariances, strict=True)):
         exact = stats.multivariate_normal(mean, covariance, seed=0)
         points = exact.rvs(2000)
@@ -120,9 +115,7 @@ def test_shared_noise_is_cancelled():
 def test_persistent_errors_do_not_make_it_overconfident():
     def run(seed):
         states, _ = wander(6000, seed)
-        return states, states + signal.lfilter(
-            [0.15], [1, -0.97], np.random.default_rng(seed + 9).normal(size=6000)
-        )
+        return states, states + signal.lfilter([0.15], [1, -0.97], np.random.default_rng(seed + 9).normal(size=6000))
 
     states, readings = run(1)
     assert coverage(kb.KernelBayesFilter(rng=0).fit(*run(0)).filter(readings), states) > 0.82
@@ -163,6 +156,24 @@ def test_a_target_that_leaves_the_training_region_is_flagged_and_followed():
         assert flags[150:250].all() and not flags[:20].any() and not flags[-20:].any()
 
 
+def test_a_state_that_never_returns_keeps_narrow_boxes():
+    model = kb.KernelBayesFilter(rng=0).fit(*wander(2000, 0, pull=1))
+    states, readings = (part + 100 for part in wander(500, 1, pull=1))
+    posterior = model.filter(readings)
+    assert rmse(posterior.mean(), states) < 0.3 and 0.8 < coverage(posterior, states) < 0.96
+
+
+def test_a_saturating_sensor():
+    def log_likelihood(x, y):
+        return (stats.norm.logsf(1, x * np.sign(y), 0.3) if abs(y[0]) == 1 else stats.norm.logpdf(y, x, 0.3))[:, 0]
+
+    sensor = simulators.Sensor(lambda x, rng: rng.normal(x, 0.3).clip(-1, 1), log_likelihood)
+    system, grid = simulators.System({"x": 0}, lambda x, u: 0.9 * x, 0.5, sensor), np.linspace(-6, 6, 200)
+    test = system.simulate(300, 1)
+    posterior = kb.KernelBayesFilter(rng=0).fit(*system.simulate(2000, 0)).filter(test.observations)
+    assert grid_divergence(posterior, grid_filter(system, test, grid), grid) < 0.03
+
+
 def test_a_filter_tied_to_the_training_states_widens_when_they_run_out():
     model = kb.KernelBayesFilter("analogue", rng=0).fit(*wander(1000, 0))
     posterior = model.filter(np.r_[np.zeros(20), np.full(20, 6.0)])
@@ -172,9 +183,7 @@ def test_a_filter_tied_to_the_training_states_widens_when_they_run_out():
 
 def test_evaluate_agrees_with_direct_scores(linear):
     model, test = linear
-    report = model.evaluate(
-        [test.states[:200], test.states[200:]], [test.observations[:200], test.observations[200:]]
-    )
+    report = model.evaluate([test.states[:200], test.states[200:]], [test.observations[:200], test.observations[200:]])
     first = model.filter(test.observations[:200])
     scores = report["sequence_scores"].isel(sequence=0).to_series()
     samples = first.sample(1000, rng=0).to_numpy()

@@ -19,8 +19,7 @@ def folder(tmp_path_factory):
     folder, system = tmp_path_factory.mktemp("cli"), simulators.growth()
     system.simulate(800, 0).table().to_csv(folder / "train.csv", index=False)
     runs = [
-        system.simulate(rows, rows).table().assign(sequence=name)
-        for name, rows in (("<b>long", 130), ("short", 20))
+        system.simulate(rows, rows).table().assign(sequence=name) for name, rows in (("<b>long", 130), ("short", 20))
     ]
     pd.concat(runs).to_csv(folder / "test.csv", index=False)
     assert main(["fit", str(folder / "train.csv"), "-o", str(folder / "model.nc")]) == 0
@@ -158,9 +157,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(run, folder, monkeypatch,
 def test_standard_input_is_answered_row_by_row(run, folder):
     lines = (folder / "test.csv").read_text().splitlines(keepends=True)
     command = [sys.executable, "-m", "kbfilter", "filter", "model.nc", "-"]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
-    ) as live:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as live:
         live.stdin.write(lines[0] + lines[1])
         answers = [live.stdout.readline(), live.stdout.readline()]
         for line in lines[2:6]:

@@ -86,10 +86,7 @@ def test_it_tracks_within_the_state_space(model):
     assert np.isfinite(summary[["state_mean", "state_cov", "state_map", "state_box"]].to_dataarray()).all()
     assert summary["state_box"].sel(state="depth").min() >= 0
     assert (
-        0
-        <= summary["state_map"].sel(state="heading").min()
-        <= summary["state_map"].sel(state="heading").max()
-        <= 360
+        0 <= summary["state_map"].sel(state="heading").min() <= summary["state_map"].sel(state="heading").max() <= 360
     )
 
 
@@ -105,9 +102,7 @@ def test_stepwise_equals_batch_across_saving(model, tmp_path):
             tracker.save(tmp_path / "tracker.nc")
             tracker = kb.load(tmp_path / "tracker.nc", transition=model.transition, sensor=model.sensor)
         means.append(tracker.step(READINGS.iloc[t], CONTROLS[t]).mean())
-    xr.testing.assert_allclose(
-        xr.concat(means, "time"), model.filter(READINGS[:20], CONTROLS[:20]).mean(), atol=1e-2
-    )
+    xr.testing.assert_allclose(xr.concat(means, "time"), model.filter(READINGS[:20], CONTROLS[:20]).mean(), atol=1e-2)
 
 
 def test_a_gap_equals_missing_rows(model):
@@ -124,9 +119,7 @@ def test_a_gap_equals_missing_rows(model):
 def test_smoothing_helps_and_ends_where_filtering_does(model):
     filtered, smoothed = model.filter(READINGS, CONTROLS), model.smooth(READINGS, CONTROLS)
     assert heading_error(smoothed) < heading_error(filtered)
-    xr.testing.assert_allclose(
-        smoothed.isel(time=-1).covariance(), filtered.isel(time=-1).covariance(), rtol=1e-4
-    )
+    xr.testing.assert_allclose(smoothed.isel(time=-1).covariance(), filtered.isel(time=-1).covariance(), rtol=1e-4)
     assert model.sample_paths(READINGS[:15], 5, CONTROLS[:15], rng=0).sel(state="depth").min() >= 0
     assert np.isfinite(model.most_probable_path(READINGS[:15], CONTROLS[:15])).all()
 

@@ -39,6 +39,4 @@ def test_workers_write_zarr_even_if_one_dies(growth, fleet, tmp_path):
     with LocalCluster(**options) as cluster, Client(cluster):
         model.filter(chunked.map_blocks(fatal_once, template=chunked), fleet[1]).save(tmp_path / "fleet.zarr")
     assert marker.exists()
-    np.testing.assert_allclose(
-        kb.load(tmp_path / "fleet.zarr").credible_box(), model.filter(*fleet).credible_box()
-    )
+    np.testing.assert_allclose(kb.load(tmp_path / "fleet.zarr").credible_box(), model.filter(*fleet).credible_box())

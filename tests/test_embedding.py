@@ -46,9 +46,7 @@ def test_estimators_agree_with_the_distribution(normal):
     assert normal.moment(3)[0] == pytest.approx(stats.norm(1, 2).moment(3), rel=2e-3)
     assert normal.probability(lower=2) == pytest.approx(stats.norm.sf(2, 1, 2), abs=1e-3)
     assert normal.probability(-1, 1) == pytest.approx(0.3413, abs=1e-3)
-    assert normal.density([0.0], bandwidth=1)[0] == pytest.approx(
-        stats.norm.pdf(0, 1, np.sqrt(4.5)), rel=1e-3
-    )
+    assert normal.density([0.0], bandwidth=1)[0] == pytest.approx(stats.norm.pdf(0, 1, np.sqrt(4.5)), rel=1e-3)
     assert normal.density([0.0])[0] == pytest.approx(stats.norm.pdf(0, 1, 2), rel=5e-3)
     assert normal.preimage()[0] == pytest.approx(1, abs=1e-3)
 

@@ -45,9 +45,7 @@ def test_missing_rows_anywhere_only_predict(model):
 
 def test_sensors_that_take_turns():
     def turns(readings):
-        return np.where(
-            np.arange(len(readings))[:, None] % 2 == [0, 1], np.c_[readings + 50, -3 * readings], np.nan
-        )
+        return np.where(np.arange(len(readings))[:, None] % 2 == [0, 1], np.c_[readings + 50, -3 * readings], np.nan)
 
     assert rmse(means(fit(STATES, turns(READINGS)), turns(NEW_READINGS)), NEW_STATES) < 0.26
 
@@ -80,9 +78,7 @@ def test_no_transition_spans_a_dropout_or_two_runs():
 def test_gaps_count_and_a_very_long_one_returns_to_the_prior(ten_hertz):
     gapped = means(ten_hertz, timed([1, 1, 1, np.nan], [0, 0.1, 0.2, 1.0]))
     np.testing.assert_allclose(gapped[-1], means(ten_hertz, [1, 1, 1] + [np.nan] * 8)[-1], atol=1e-6)
-    np.testing.assert_allclose(
-        means(ten_hertz, timed([2, 0.5], [0, 1e8]))[1], means(ten_hertz, [0.5])[0], atol=1e-6
-    )
+    np.testing.assert_allclose(means(ten_hertz, timed([2, 0.5], [0, 1e8]))[1], means(ten_hertz, [0.5])[0], atol=1e-6)
 
 
 def test_jitter_is_one_step_and_other_rates_are_modelled_or_refused(ten_hertz):
@@ -141,9 +137,7 @@ def test_a_control_pulse_lands_on_its_own_row():
     ):
         jumps = posterior.mean()[:, 0].diff("time")
         assert jumps.idxmax() == 4 and jumps.max() == pytest.approx(10, abs=0.5)
-    assert (
-        model.filter(readings, np.full(8, np.nan)).std()[-1] > 3 * model.filter(readings, 0 * pulse).std()[-1]
-    )
+    assert model.filter(readings, np.full(8, np.nan)).std()[-1] > 3 * model.filter(readings, 0 * pulse).std()[-1]
     for call in (
         lambda: model.filter(readings),
         lambda: model.forecast(readings, 2, pulse),
@@ -210,9 +204,7 @@ def test_columns_match_by_name():
 
 
 def test_xarray_tracks_and_attributes_reach_the_output():
-    model = fit(
-        xr.DataArray(STATES, dims="time", name="depth", attrs={"units": "m", "site": "pier"}), READINGS
-    )
+    model = fit(xr.DataArray(STATES, dims="time", name="depth", attrs={"units": "m", "site": "pier"}), READINGS)
     fleet = xr.DataArray(NEW_READINGS.reshape(50, 4), {"track": list("abcd")}, ("time", "track"))
     posterior = model.filter(fleet)
     assert posterior.mean().dims == ("track", "time", "state") and posterior.map().attrs == {
@@ -241,16 +233,12 @@ def test_turning_the_angles_only_turns_the_result():
 
 def test_small_types_equal_float64_and_are_left_alone():
     counts = np.random.default_rng(0).poisson(np.minimum(60 * np.exp(STATES / 3), 190))
-    expected = means(
-        fit(STATES.astype(np.float32).astype(float), counts.astype(float)), counts[:50].astype(float)
-    )
+    expected = means(fit(STATES.astype(np.float32).astype(float), counts.astype(float)), counts[:50].astype(float))
     small = counts.astype(np.uint8)
     small.flags.writeable = False
     np.testing.assert_array_equal(means(fit(STATES.astype(np.float32), small), small[:50]), expected)
     signed, flagged = (30 * READINGS).astype(np.int8), np.where(STATES > 1, -200.0, READINGS)
-    np.testing.assert_array_equal(
-        means(fit(STATES, signed), signed), means(fit(STATES, 1.0 * signed), 1.0 * signed)
-    )
+    np.testing.assert_array_equal(means(fit(STATES, signed), signed), means(fit(STATES, 1.0 * signed), 1.0 * signed))
     fit(STATES, flagged, missing=-200)
     assert flagged.min() == -200
 
@@ -293,9 +281,7 @@ def test_wild_training_values_are_set_aside(model):
 def test_five_hundred_channels():
     rng = np.random.default_rng(0)
     gains = rng.normal(0, 0.5, 500)
-    train, new = (
-        np.outer(states, gains) + rng.normal(size=(len(states), 500)) for states in (STATES, NEW_STATES)
-    )
+    train, new = (np.outer(states, gains) + rng.normal(size=(len(states), 500)) for states in (STATES, NEW_STATES))
     new[20, 7] = 1e6
     posterior = fit(STATES, train).filter(new)
     assert rmse(posterior.mean(), NEW_STATES) < 0.12 and coverage(posterior, NEW_STATES) > 0.8

@@ -27,15 +27,11 @@ def test_the_true_model_gives_the_true_posterior(tmp_path):
 
 
 def test_simulators_alone_suffice():
-    model = kb.KernelBayesFilter(
-        transition=kb.Simulator(SYSTEM.move), sensor=kb.Simulator(SYSTEM.sensor.sense), rng=0
-    )
+    model = kb.KernelBayesFilter(transition=kb.Simulator(SYSTEM.move), sensor=kb.Simulator(SYSTEM.sensor.sense), rng=0)
     assert divergence(model.fit_simulator([0, 0], 5000)) < 0.02
 
 
-@pytest.mark.parametrize(
-    ("rule", "transition"), [("auto", KNOWN), ("kbr", KNOWN), ("iw", kb.Simulator(SYSTEM.move))]
-)
+@pytest.mark.parametrize(("rule", "transition"), [("auto", KNOWN), ("kbr", KNOWN), ("iw", kb.Simulator(SYSTEM.move))])
 def test_unordered_pairs_with_given_motion(rule, transition):
     states, readings, _ = SYSTEM.simulate(800, 0)
     order = np.argsort(states["velocity"])
@@ -56,9 +52,9 @@ def test_unordered_pairs_with_given_motion(rule, transition):
 )
 def test_a_faulty_simulator_gets_a_clear_error(function, message):
     with pytest.raises(kb.InputError, match=message):
-        kb.KernelBayesFilter(
-            transition=kb.Simulator(function), sensor=kb.Simulator(SYSTEM.sensor.sense)
-        ).fit_simulator([0, 0])
+        kb.KernelBayesFilter(transition=kb.Simulator(function), sensor=kb.Simulator(SYSTEM.sensor.sense)).fit_simulator(
+            [0, 0]
+        )
 
 
 @pytest.fixture(scope="module")

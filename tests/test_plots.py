@@ -40,9 +40,7 @@ def test_the_models_draws_match_the_data(growth):
     states, readings = drawn(model.plot.sensor(test.states, test.observations), "drawn from the model").T
     assert np.std(readings - states**2 / 20) == pytest.approx(1, abs=0.15)
     ax = model.plot.motion(test.states, test.controls)
-    assert np.std(drawn(ax, "drawn from the model")[:, 1] - drawn(ax, "data")[:, 1]) == pytest.approx(
-        20**0.5, rel=0.15
-    )
+    assert np.std(drawn(ax, "drawn from the model")[:, 1] - drawn(ax, "data")[:, 1]) == pytest.approx(20**0.5, rel=0.15)
 
 
 def test_score_pictures(growth):

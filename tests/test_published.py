@@ -46,9 +46,7 @@ def test_full_rank_matches_the_dense_textbook_filter(name):
 
 
 @pytest.mark.parametrize("name", ["kbr", "iw"])
-@pytest.mark.parametrize(
-    ("system", "published"), [(simulators.rotation(), 0.049), (simulators.oscillator(), 0.058)]
-)
+@pytest.mark.parametrize(("system", "published"), [(simulators.rotation(), 0.049), (simulators.oscillator(), 0.058)])
 def test_published_benchmarks(name, system, published):
     test = system.simulate(2500, 1)
     posterior = kb.KernelBayesFilter(name, rng=0).fit(*system.simulate(800, 0)).filter(test.observations)
@@ -78,6 +76,4 @@ def test_other_kernels_track_and_survive_saving(kernel, tmp_path):
     if kernel is cauchy:
         with pytest.raises(kb.InputError, match="kernel="):
             kb.load(tmp_path / "model.nc")
-    np.testing.assert_array_equal(
-        kb.load(tmp_path / "model.nc", kernel=kernel).filter(test.observations).mean(), means
-    )
+    np.testing.assert_array_equal(kb.load(tmp_path / "model.nc", kernel=kernel).filter(test.observations).mean(), means)

@@ -14,8 +14,7 @@ def lumpy(seed, size):
     """A few skewed, tilted lumps with some negative weights."""
     rng = np.random.default_rng(seed)
     lumps = [
-        rng.normal(0, 4, size) + rng.gamma(6, 0.4, (300, size)) @ rng.normal(0, 0.6, (size, size))
-        for _ in range(3)
+        rng.normal(0, 4, size) + rng.gamma(6, 0.4, (300, size)) @ rng.normal(0, 0.6, (size, size)) for _ in range(3)
     ]
     return np.concatenate([lump + rng.normal(0, 0.3, lump.shape) for lump in lumps]), rng.normal(1, 0.7, 900)
 
@@ -80,12 +79,8 @@ def test_moments_match_quadrature():
     posterior = recovered(*lumpy(0, 2))
     grid = posterior.grid({"x0": np.linspace(-40, 40, 900), "x1": np.linspace(-40, 40, 900)})
     gap = grid["x0"] - mass_of(grid * grid["x0"])
-    assert posterior.moment([2, 1]).item() == pytest.approx(
-        mass_of(grid * grid["x0"] ** 2 * grid["x1"]), rel=1e-5
-    )
-    assert posterior.skewness()[0, 0] == pytest.approx(
-        mass_of(grid * gap**3) / mass_of(grid * gap**2) ** 1.5, abs=1e-5
-    )
+    assert posterior.moment([2, 1]).item() == pytest.approx(mass_of(grid * grid["x0"] ** 2 * grid["x1"]), rel=1e-5)
+    assert posterior.skewness()[0, 0] == pytest.approx(mass_of(grid * gap**3) / mass_of(grid * gap**2) ** 1.5, abs=1e-5)
     assert posterior.kurtosis()[0, 0] == pytest.approx(
         mass_of(grid * gap**4) / mass_of(grid * gap**2) ** 2 - 3, abs=1e-5
     )
@@ -140,9 +135,7 @@ def test_a_negative_variance_is_repaired_and_reported():
 def test_negative_weights_cancel_locally():
     """A lump and its negative copy leave nothing, where clipping would keep the lump."""
     rng = np.random.default_rng(0)
-    posterior = recovered(
-        np.r_[rng.normal(0, 1, 1000), rng.normal(10, 1, 1000)], np.r_[np.ones(1500), -np.ones(500)]
-    )
+    posterior = recovered(np.r_[rng.normal(0, 1, 1000), rng.normal(10, 1, 1000)], np.r_[np.ones(1500), -np.ones(500)])
     assert posterior.probability(lower=5).item() < 0.01
 
 
@@ -166,9 +159,7 @@ def test_a_grid_peaks_at_the_right_labels():
 def test_a_box_is_joint_and_an_interval_is_not():
     posterior = recovered(np.random.default_rng(0).normal(size=(5000, 3)))
     intervals, box = posterior.credible_interval(0.95), posterior.credible_box(0.95)
-    assert posterior.probability(intervals[..., 0], intervals[..., 1]).item() == pytest.approx(
-        0.95**3, abs=3e-3
-    )
+    assert posterior.probability(intervals[..., 0], intervals[..., 1]).item() == pytest.approx(0.95**3, abs=3e-3)
     np.testing.assert_allclose(abs(box), stats.norm.ppf((1 + 0.95 ** (1 / 3)) / 2), atol=0.1)
 
 
@@ -190,15 +181,9 @@ def test_a_uniform_heading_has_no_mean_direction():
 
 
 def test_selection_and_marginals_keep_labels_and_values():
-    posterior = kb.recover(
-        [kb.Embedding(*lumpy(k, 2)) for k in range(4)], time=[10, 20, 30, 40], states=["a", "b"]
-    )
-    xr.testing.assert_allclose(
-        posterior.sel(time=[40, 20]).covariance(), posterior.covariance().sel(time=[40, 20])
-    )
-    xr.testing.assert_allclose(
-        posterior.isel(time=2).marginal("b").std(), posterior.std().isel(time=[2], state=[1])
-    )
+    posterior = kb.recover([kb.Embedding(*lumpy(k, 2)) for k in range(4)], time=[10, 20, 30, 40], states=["a", "b"])
+    xr.testing.assert_allclose(posterior.sel(time=[40, 20]).covariance(), posterior.covariance().sel(time=[40, 20]))
+    xr.testing.assert_allclose(posterior.isel(time=2).marginal("b").std(), posterior.std().isel(time=[2], state=[1]))
     np.testing.assert_allclose(posterior.embedding(1).points, lumpy(1, 2)[0])
 
 

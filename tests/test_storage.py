@@ -39,9 +39,7 @@ def test_a_result_reopens_whole(posterior, tmp_path, name):
         posterior.save(tmp_path / name, grid=20)
     plain, loaded = xr.load_dataset(tmp_path / name), kb.load(tmp_path / name)
     assert list(plain["state"].values) == NAMES and json.loads(plain.attrs["settings"])["seed"] == 3
-    assert (
-        plain["marginal_density"].shape == (30, 2, 20) and plain.attrs["kbfilter_version"] == kb.__version__
-    )
+    assert plain["marginal_density"].shape == (30, 2, 20) and plain.attrs["kbfilter_version"] == kb.__version__
     xr.testing.assert_allclose(loaded.summary(0.5), posterior.summary(0.5))
     np.testing.assert_allclose(loaded.embedding(5).mean(), posterior.embedding(5).mean(), atol=0.1)
     assert [path.name for path in tmp_path.iterdir()] == [name]
@@ -101,6 +99,18 @@ def test_a_folder_that_is_not_a_store_is_never_replaced(posterior, tmp_path):
         posterior.save(tmp_path / "photos.zarr")
 
 
+def test_one_changed_byte_is_caught_but_an_edit_by_xarray_is_not_damage(posterior, tmp_path):
+    posterior.save(path := tmp_path / "result.nc")
+    whole = path.read_bytes()
+    for at in np.random.default_rng(0).integers(len(whole) - 30, size=20):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with pytest.raises(kb.InputError, match="checksum"):
+            kb.load(path)
+    path.write_bytes(whole)
+    xr.Dataset(attrs={"ci_prob": 0.5}).to_netcdf(path, mode="a", engine="h5netcdf")
+    assert len(kb.load(path)) == len(posterior)
+
+
 def test_bad_files_get_a_clear_error(model, tmp_path):
     model.save(path := tmp_path / "model.nc")
     whole, dataset = path.read_bytes(), xr.load_dataset(path)
@@ -122,9 +132,7 @@ def test_files_of_every_released_format_still_open(folder):
     """Never regenerate these. A new format gets a new folder."""
     expected = pd.read_csv(folder / "result.csv")
     for name in ("result.nc", "result.zarr"):
-        np.testing.assert_allclose(
-            kb.load(folder / name).credible_box()[:, 0, 1], expected["box_x0_upper"], atol=1e-4
-        )
+        np.testing.assert_allclose(kb.load(folder / name).credible_box()[:, 0, 1], expected["box_x0_upper"], atol=1e-4)
     for path in folder.glob("model-*.nc"):
         recorded = pd.read_csv(path.with_suffix(".csv"))
         np.testing.assert_allclose(

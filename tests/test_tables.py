@@ -100,7 +100,5 @@ def test_other_formats(tmp_path, suffix):
             book.sheets["Sheet1"]["A1"] = "Field trial"
     else:
         indexed = EXPECTED.set_index("time")
-        indexed.to_parquet(path) if suffix == ".parquet" else indexed.to_xarray().to_netcdf(
-            path, engine="h5netcdf"
-        )
+        indexed.to_parquet(path) if suffix == ".parquet" else indexed.to_xarray().to_netcdf(path, engine="h5netcdf")
     pd.testing.assert_frame_equal(kb.read_table(path), EXPECTED, check_dtype=False)

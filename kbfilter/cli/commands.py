@@ -47,9 +47,7 @@ def run_fit(options: Namespace) -> None:
     model = KernelBayesFilter(options.rule, **declared, **fixed, rng=options.seed).fit(
         **inputs.by_role(runs), ordered=True
     )
-    settings = json.loads(model.fitted.settings) | {
-        "table": {"time": options.time, "sequence": options.sequence}
-    }
+    settings = json.loads(model.fitted.settings) | {"table": {"time": options.time, "sequence": options.sequence}}
     KernelBayesFilter.restored(replace(model.fitted, settings=json.dumps(settings))).save(options.out)
     print(model)
 
@@ -80,9 +78,7 @@ def _run(options: Namespace, arguments: dict[str, Any]) -> None:
     if options.grid is not None:
         require_within("numbers in one result", as_count(options.grid, "--grid", 2) * pieces.PIECE_ROWS * 4)
         grid = pieces.training_grid(model, options.grid, of)
-    job = pieces.Job(
-        model, options.command, arguments, as_probability(options.ci_prob, "--ci-prob"), grid, is_flat
-    )
+    job = pieces.Job(model, options.command, arguments, as_probability(options.ci_prob, "--ci-prob"), grid, is_flat)
     if str(options.table) == "-":
         if options.command != "filter" or options.out:
             raise InputError("only filter reads standard input, and it then writes to standard output")
@@ -97,11 +93,10 @@ def _run(options: Namespace, arguments: dict[str, Any]) -> None:
         runs = [
             replace(
                 run,
-                frames=run.frames
-                | {"future_controls": plans.get(run.label, plans.get(None))[: arguments["steps"]]},
+                frames=run.frames | {"future_controls": plans.get(run.label, plans.get(None))[: arguments["steps"]]},
             )
             for run in runs
-        ]  # type: ignore[index]
+        ]
     elif options.command == "forecast" and len(model.fitted.schema.controls.columns):
         raise InputError("the model was trained with controls, so give the planned ones with --future")
     if options.out:
@@ -118,9 +113,7 @@ def _runs(options: Namespace, model: KernelBayesFilter, wanted: tuple[str, ...])
         open_sheet(options.table, inputs.notation(options)), options, fitted.schema, fitted.settings, wanted
     )
     for run in runs:
-        fitted.schema.clock.ticks(
-            replace(read_batch(observations=run.frames["observations"]).runs[0], label=run.label)
-        )
+        fitted.schema.clock.ticks(replace(read_batch(observations=run.frames["observations"]).runs[0], label=run.label))
     return runs
 
 
@@ -149,9 +142,7 @@ def run_evaluate(options: Namespace) -> None:
 
         first = dict(runs[0].frames)
         truth = first.pop("states")
-        posterior = (model.smooth if options.smooth else model.filter)(
-            first["observations"], first.get("controls")
-        )
+        posterior = (model.smooth if options.smooth else model.filter)(first["observations"], first.get("controls"))
         with files.replacing(options.report) as fresh:
             fresh.write_text(report_page(options.table.name, repr(model), report, posterior, truth), "utf-8")
     print(scores_json(report) if options.json else scores_table(report))
@@ -166,7 +157,7 @@ def scores_table(report: xr.Dataset) -> str:
             float_format="{:.4g}".format
         )
         for frame in frames
-    )  # type: ignore[call-overload]
+    )
 
 
 def scores_json(report: xr.Dataset) -> str:
@@ -174,14 +165,12 @@ def scores_json(report: xr.Dataset) -> str:
         return {
             str(key): {str(k): float(v) if np.isfinite(v) else None for k, v in row.items()}
             for key, row in table.to_pandas().iterrows()
-        }  # type: ignore[operator, union-attr]
+        }
 
     methods = rows(report["scores"])
     details = {"rows": report.sizes["row"], "coverage_by_level": rows(report["level_coverage"])["kbfilter"]}
     return json.dumps(
-        methods.pop("kbfilter")
-        | details
-        | {"baselines": methods, "sequences": rows(report["sequence_scores"])},
+        methods.pop("kbfilter") | details | {"baselines": methods, "sequences": rows(report["sequence_scores"])},
         indent=2,
     )
 
@@ -196,9 +185,7 @@ def run_plot(options: Namespace) -> None:
     for name in (name for name in ("track", "sequence") if name in means.coords and means[name].ndim):
         labels = {str(label): label for label in means[name].to_numpy()}
         if (label := labels.get(options.run or next(iter(labels)))) is None:
-            raise InputError(
-                f"{options.result} has no {name} {options.run!r}; it has {', '.join(list(labels)[:12])}"
-            )
+            raise InputError(f"{options.result} has no {name} {options.run!r}; it has {', '.join(list(labels)[:12])}")
         posterior = posterior.sel(**{name: label})
     truth = None
     if options.truth:

@@ -55,18 +55,12 @@ def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any]]:
         chosen[role] = [name for name in found if name not in taken]
         if found and not chosen[role] and (given or role != "controls"):
             raise InputError(f"the column {found[0]!r} cannot be one of the {role}, as it has another role")
-    runs = roles.split(
-        sheet, {role: {name: name for name in names} for role, names in chosen.items()}, time, sequence
-    )
-    periods = {
-        name: _number(value, "--periodic") for name, value in _pairs(sheet, options.periodic, "--periodic")
-    }
+    runs = roles.split(sheet, {role: {name: name for name in names} for role, names in chosen.items()}, time, sequence)
+    periods = {name: _number(value, "--periodic") for name, value in _pairs(sheet, options.periodic, "--periodic")}
     missing: dict[str, list[float]] = {}
     for entry in options.missing:
         pairs = (
-            _pairs(sheet, [entry], "--missing")
-            if "=" in entry
-            else [(name, entry) for name in chosen["observations"]]
+            _pairs(sheet, [entry], "--missing") if "=" in entry else [(name, entry) for name in chosen["observations"]]
         )
         for name, value in pairs:
             missing.setdefault(name, []).extend(_number(part, "--missing") for part in value.split(","))
@@ -76,9 +70,7 @@ def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any]]:
     }
     return runs, {
         "periodic": {name: period for name, period in periods.items() if name not in chosen["observations"]},
-        "periodic_observations": {
-            name: period for name, period in periods.items() if name in chosen["observations"]
-        },
+        "periodic_observations": {name: period for name, period in periods.items() if name in chosen["observations"]},
         "bounds": bounds,
         "missing": missing,
     }
@@ -91,8 +83,7 @@ def model_runs(
     chosen = {role: _matched(sheet, getattr(schema, role).columns, getattr(options, role)) for role in wanted}
     trained = json.loads(settings).get("table", {})
     time, sequence = (
-        roles.special(sheet, getattr(options, name), trained.get(name) or name)
-        for name in ("time", "sequence")
+        roles.special(sheet, getattr(options, name), trained.get(name) or name) for name in ("time", "sequence")
     )
     return roles.split(sheet, chosen, time, sequence)
 
@@ -104,13 +95,9 @@ def by_role(runs: Sequence[TableRun]) -> dict[str, list[pd.DataFrame]]:
 def _matched(sheet: Sheet, columns: Columns, given: Sequence[str] | None) -> dict[str, str]:
     if not (given or len(columns)):
         return {}
-    found = roles.match(
-        sheet, given or (columns.names if columns.is_named else [DEFAULT_PATTERNS[columns.role]])
-    )
+    found = roles.match(sheet, given or (columns.names if columns.is_named else [DEFAULT_PATTERNS[columns.role]]))
     if len(found) != len(columns):
-        raise InputError(
-            f"the model takes {len(columns)} {columns.role}, and {sheet.source} gives {len(found)}"
-        )
+        raise InputError(f"the model takes {len(columns)} {columns.role}, and {sheet.source} gives {len(found)}")
     if {name.casefold() for name in found} == {name.casefold() for name in columns.names}:
         found = roles.match(sheet, columns.names)
     return dict(zip(columns.names, found, strict=True))

@@ -35,12 +35,8 @@ def follow(job: Job, options: Namespace) -> None:
             [[cell or ("nan" if k < len(header) else None) for k, cell in enumerate(cells)]], index=[number]
         )
         sheet = named(row, header, SOURCE, notation)
-        (run,) = inputs.model_runs(
-            sheet, options, fitted.schema, fitted.settings, ("observations", "controls")
-        )
+        (run,) = inputs.model_runs(sheet, options, fitted.schema, fitted.settings, ("observations", "controls"))
         is_first = not trackers
         tracker = trackers.setdefault(run.label, job.model.start())
-        flat_table(job.stored(tracker.extend(**run.frames), run)).to_csv(
-            sys.stdout, header=is_first, index=False
-        )
+        flat_table(job.stored(tracker.extend(**run.frames), run)).to_csv(sys.stdout, header=is_first, index=False)
         sys.stdout.flush()

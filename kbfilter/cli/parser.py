@@ -33,9 +33,7 @@ def build_parser() -> Parser:
     smooth.add_argument("--lag", type=int, help="look only this many rows ahead")
     forecast = _add_run(command("forecast", "predict the rows after the last"))
     forecast.add_argument("--steps", type=int, help="default: 20, or the rows of --future")
-    forecast.add_argument(
-        "--future", type=Path, metavar="TABLE", help="the planned controls, one row per step"
-    )
+    forecast.add_argument("--future", type=Path, metavar="TABLE", help="the planned controls, one row per step")
     forecast.add_argument("--of", choices=("states", "observations"), default="states")
 
     evaluate = command("evaluate", "score a model on a table with true states")
@@ -69,18 +67,14 @@ def _add_table(command: argparse.ArgumentParser) -> None:
     group.add_argument("--time", metavar="COL", help="default: time")
     group.add_argument("--sequence", metavar="COL", help="marks separate runs; default: sequence")
     group.add_argument("--decimal", choices=".,", help="the decimal mark, where the table leaves it open")
-    group.add_argument(
-        "--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y, where the table leaves it open"
-    )
+    group.add_argument("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y, where the table leaves it open")
 
 
 def _add_fit(fit: argparse.ArgumentParser) -> None:
     _add_table(fit)
     repeatable: dict[str, Any] = {"action": "append", "default": []}
     fit.add_argument("-o", "--out", type=Path, required=True, metavar="MODEL.nc")
-    fit.add_argument(
-        "--rule", default="auto", choices=("auto", "residual", "analogue", "kbr", "iw", "kalman")
-    )
+    fit.add_argument("--rule", default="auto", choices=("auto", "residual", "analogue", "kbr", "iw", "kalman"))
     fit.add_argument(
         "--series", action="store_true", help="there are no true states; learn the observations' own dynamics"
     )
@@ -90,9 +84,7 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
         help="an angle, among the states or the observations",
         **repeatable,
     )
-    fit.add_argument(
-        "--bounds", metavar="COL=LOW:HIGH", help="a state's range; an empty end is open", **repeatable
-    )
+    fit.add_argument("--bounds", metavar="COL=LOW:HIGH", help="a state's range; an empty end is open", **repeatable)
     fit.add_argument("--missing", metavar="[COL=]VALUE", help="a value that means no reading", **repeatable)
     fit.add_argument("--memory", type=float, nargs="*", metavar="RATE", help="fix the velocity memory")
     fit.add_argument("--power", type=float, help="fix the tempering of the likelihood")

@@ -46,26 +46,18 @@ class Job:
 
     def stored(self, posterior: Posterior, run: TableRun) -> xr.Dataset:
         with one_thread():
-            dataset = (
-                posterior.summary(self.ci_prob)
-                if self.is_flat
-                else posterior.to_dataset(self.ci_prob, self.grid)
-            )
+            dataset = posterior.summary(self.ci_prob) if self.is_flat else posterior.to_dataset(self.ci_prob, self.grid)
         return (
             dataset
             if run.label is None
-            else dataset.assign_coords(
-                sequence=("time", pd.Index([run.label]).repeat(len(posterior)).to_numpy())
-            )
+            else dataset.assign_coords(sequence=("time", pd.Index([run.label]).repeat(len(posterior)).to_numpy()))
         )
 
     def fingerprint(self, runs: Sequence[TableRun]) -> str:
         """Changes with anything that would change the result."""
         model = objects.checksum(saving.encode(self.model.fitted, {}))
         digest = hashlib.sha256(
-            repr(
-                (__version__, model, self.command, self.arguments, self.ci_prob, self.grid, self.is_flat)
-            ).encode()
+            repr((__version__, model, self.command, self.arguments, self.ci_prob, self.grid, self.is_flat)).encode()
         )
         for run in runs:
             digest.update(repr(run.label).encode())
@@ -84,18 +76,14 @@ def in_memory(job: Job, runs: Sequence[TableRun]) -> Iterator[xr.Dataset]:
             yield _next_piece(job, tracker, run, start)
 
 
-def write_result(
-    job: Job, runs: Sequence[TableRun], path: Path, workers: int | None, scheduler: str | None
-) -> None:
+def write_result(job: Job, runs: Sequence[TableRun], path: Path, workers: int | None, scheduler: str | None) -> None:
     if sum(map(len, runs)) <= PIECE_ROWS and not (workers or scheduler):
         files.write(path, [_joined(list(in_memory(job, runs)))])
         return
     folder, fingerprint = path.with_name(path.name + ".unfinished").resolve(), job.fingerprint(runs)
     own = folder / fingerprint[:16]
     own.mkdir(parents=True, exist_ok=True)
-    groups = _grouped(
-        runs, PIECE_ROWS if not (workers or scheduler) else min(PIECE_ROWS, sum(map(len, runs)) // 16)
-    )
+    groups = _grouped(runs, PIECE_ROWS if not (workers or scheduler) else min(PIECE_ROWS, sum(map(len, runs)) // 16))
     tasks = [(job, group, own / f"{number:06}") for number, group in enumerate(groups)]
     with tqdm(total=sum(map(len, runs)), unit=" rows", disable=None, leave=False) as bar:
         if workers or scheduler:
@@ -104,11 +92,7 @@ def write_result(
             for task in tasks:
                 _work(*task, bar)
     paths = sorted(own.glob("*.piece.nc"))
-    widths = (
-        {}
-        if job.is_flat
-        else {dim: max(_size(piece, dim) for piece in paths) for dim in ("component", "atom")}
-    )
+    widths = {} if job.is_flat else {dim: max(_size(piece, dim) for piece in paths) for dim in ("component", "atom")}
     files.write(path, (results.padded(files.open_dataset(piece), **widths) for piece in paths))
     shutil.rmtree(own)
     if not any(folder.iterdir()):
@@ -151,9 +135,7 @@ def _work(job: Job, group: Sequence[TableRun], stem: Path, bar: "tqdm[Any] | Non
 
 def _next_piece(job: Job, tracker: Any, run: TableRun, start: int) -> xr.Dataset:
     return job.stored(
-        tracker.extend(
-            **{role: frame.iloc[start : start + PIECE_ROWS] for role, frame in run.frames.items()}
-        ),
+        tracker.extend(**{role: frame.iloc[start : start + PIECE_ROWS] for role, frame in run.frames.items()}),
         run,
     )
 
@@ -181,9 +163,7 @@ def _distribute(
 
 def _joined(datasets: Sequence[xr.Dataset]) -> xr.Dataset:
     widths = {
-        dim: max(dataset.sizes[dim] for dataset in datasets)
-        for dim in ("component", "atom")
-        if dim in datasets[0].dims
+        dim: max(dataset.sizes[dim] for dataset in datasets) for dim in ("component", "atom") if dim in datasets[0].dims
     }
     padded = [results.padded(dataset, **widths) for dataset in datasets]
     return xr.concat(padded, "time", data_vars="minimal", coords="minimal", compat="override")

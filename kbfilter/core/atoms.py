@@ -68,9 +68,7 @@ class TrainingAtoms:
         total = weights.sum()
         return Belief(self.points, weights / total) if total > 1e-3 * abs(weights).sum() else self.start(None)
 
-    def retrace(
-        self, before: Belief, predicted: Belief, later: Array, expect: Callable[[Array], Array]
-    ) -> Array:
+    def retrace(self, before: Belief, predicted: Belief, later: Array, expect: Callable[[Array], Array]) -> Array:
         """The kernel Bayes smoother (after Nishiyama et al. 2016), in importance-weighted form.
 
         It regresses the ratio of the smoothed to the predicted belief on the features. `expect` takes such

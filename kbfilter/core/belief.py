@@ -57,9 +57,7 @@ class Transition(Protocol):
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief: ...
 
-    def retrace(
-        self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
-    ) -> Array:
+    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         """Turn weights (..., atom) on the atoms that were `predicted` into weights on the atoms `before`."""
 
     def without(self, fold: int) -> Self:

@@ -85,9 +85,7 @@ class KernelBayesRule:
     ) -> None:
         states, observations = _pairs(states, observations, observation_ridge)
         self.ridge, self.importance_weighted = observation_ridge, importance_weighted
-        self._onto_states = ConditionalEmbedding(
-            states, states, state_kernel, state_kernel, state_ridge, rank
-        )
+        self._onto_states = ConditionalEmbedding(states, states, state_kernel, state_kernel, state_ridge, rank)
         self._features = LowRankFeatures.fit(observations, observation_kernel, rank)
         self._examples = self._features(observations)
 
@@ -95,9 +93,7 @@ class KernelBayesRule:
         """The posterior. As published, its weights are not normalised."""
         expressed = sum_rule(self._onto_states, prior)
         observed = self._features(np.reshape(observation, (1, -1)))[0]
-        weights = bayes_weights(
-            expressed.weights, self._examples, observed, self.ridge, self.importance_weighted
-        )
+        weights = bayes_weights(expressed.weights, self._examples, observed, self.ridge, self.importance_weighted)
         return Embedding(expressed.points, weights, expressed.kernel)
 
 

@@ -23,9 +23,7 @@ SMOOTHERS: dict[str, Callable[[Array], Array]] = {
 class Embedding:
     """Atoms `points` (n, d) with `weights` (n,), equal by default, under a `kernel`."""
 
-    def __init__(
-        self, points: ArrayLike, weights: ArrayLike | None = None, kernel: Kernel | None = None
-    ) -> None:
+    def __init__(self, points: ArrayLike, weights: ArrayLike | None = None, kernel: Kernel | None = None) -> None:
         self.points = as_points(points)
         count = len(self.points)
         if not self.points.size:
@@ -39,9 +37,7 @@ class Embedding:
 
     def __repr__(self) -> str:
         count, size = self.points.shape
-        return (
-            f"<Embedding of {count} atoms in {size}-D, total weight {self.weights.sum():.4g}, {self.kernel}>"
-        )
+        return f"<Embedding of {count} atoms in {size}-D, total weight {self.weights.sum():.4g}, {self.kernel}>"
 
     def __call__(self, points: ArrayLike) -> Array:
         """m(x) at each of `points` (point, d)."""
@@ -52,9 +48,7 @@ class Embedding:
     def inner(self, other: "Embedding") -> float:
         """The inner product in the kernel's Hilbert space."""
         if other.kernel != self.kernel:
-            raise InputError(
-                f"embeddings must share a kernel to be compared, not {self.kernel} and {other.kernel}"
-            )
+            raise InputError(f"embeddings must share a kernel to be compared, not {self.kernel} and {other.kernel}")
         return float(other.weights @ self(other.points))
 
     def mmd(self, other: "Embedding") -> float:
@@ -113,15 +107,11 @@ class Embedding:
         "logistic", "bump", or any smooth function of one variable that integrates to 1 (footnote 3).
         """
         at = self._same_size(points)
-        widths = self._per_coordinate(
-            self.scheduled_bandwidth() if bandwidth is None else bandwidth, "bandwidth"
-        )
+        widths = self._per_coordinate(self.scheduled_bandwidth() if bandwidth is None else bandwidth, "bandwidth")
         if not (widths > 0).all():
             raise InputError(f"bandwidth must be positive, not {bandwidth}")
         if isinstance(smoother, str) and smoother not in SMOOTHERS:
-            raise InputError(
-                f"smoother must be a function or one of {', '.join(SMOOTHERS)}, not {smoother!r}"
-            )
+            raise InputError(f"smoother must be a function or one of {', '.join(SMOOTHERS)}, not {smoother!r}")
         shape = SMOOTHERS[smoother] if isinstance(smoother, str) else smoother
         parts = (shape((at[rows, None] - self.points) / widths) for rows in blocks(len(at), self.points.size))
         return np.asarray(np.concatenate([part.prod(2) @ self.weights for part in parts]) / widths.prod())

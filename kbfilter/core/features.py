@@ -43,9 +43,7 @@ class LowRankFeatures:
     whitener: Array
 
     @classmethod
-    def fit(
-        cls, points: ArrayLike, kernel: Kernel, rank: int = 300, tolerance: float = 1e-12
-    ) -> "LowRankFeatures":
+    def fit(cls, points: ArrayLike, kernel: Kernel, rank: int = 300, tolerance: float = 1e-12) -> "LowRankFeatures":
         known = as_points(points)
         pivots, factor = pivoted_cholesky(known, kernel, rank, tolerance)
         return cls(kernel, known[pivots], solve_triangular(factor[pivots], np.eye(len(pivots)), lower=True).T)

@@ -66,9 +66,7 @@ class RadialKernel:
         widths, periods = (np.broadcast_to(setting, size) for setting in self._settings)
         angles = np.isfinite(periods)
         radii = np.where(angles, periods / TURN, 1.0)
-        return np.asarray(
-            lift((points / radii).T, angles).T * np.r_[radii / widths, (radii / widths)[angles]]
-        )
+        return np.asarray(lift((points / radii).T, angles).T * np.r_[radii / widths, (radii / widths)[angles]])
 
 
 class GaussianKernel(RadialKernel):
@@ -84,9 +82,7 @@ class GaussianKernel(RadialKernel):
         own = np.broadcast_to(self._settings[0] ** 2, a.shape[1])
         root = np.linalg.cholesky(np.diag(own) + 2 * covariance)
         whitener = np.linalg.inv(root).T
-        return np.asarray(
-            np.sqrt(own).prod() / root.diagonal().prod() * GaussianKernel()(a @ whitener, b @ whitener)
-        )
+        return np.asarray(np.sqrt(own).prod() / root.diagonal().prod() * GaussianKernel()(a @ whitener, b @ whitener))
 
 
 class LaplaceKernel(RadialKernel):

@@ -18,6 +18,4 @@ LONGEST_GAP = 2000
 
 def require_within(what: str, count: float, advice: str = "") -> None:
     if count > LIMITS[what]:
-        raise InputError(
-            f"too many {what}: {count:,.0f}, and the limit is {LIMITS[what]:,}{advice and '. '}{advice}"
-        )
+        raise InputError(f"too many {what}: {count:,.0f}, and the limit is {LIMITS[what]:,}{advice and '. '}{advice}")

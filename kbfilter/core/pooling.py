@@ -42,9 +42,7 @@ def pool_atoms(
     return chain([_grow(points[rows], weights[rows], blur, fallback, sharpness, most) for rows in parts])
 
 
-def _grow(
-    points: Array, weights: Array, blur: Array, fallback: Array, sharpness: float, most: int
-) -> Mixture:
+def _grow(points: Array, weights: Array, blur: Array, fallback: Array, sharpness: float, most: int) -> Mixture:
     steps, size, _ = points.shape
     pools = Pools(np.arange(steps), weights, np.broadcast_to(np.diag(fallback**2), (steps, size, size)))
     room = np.full(steps, most - 1)
@@ -106,9 +104,7 @@ def _gathered(steps: int, step: Array, mass: Array, mean: Array, covariance: Arr
     return Mixture(weights / weights.sum(1, keepdims=True), means, covariances)
 
 
-def _split(
-    atoms: Array, share: Array, covariance: Array, blur: Array, count: Array
-) -> tuple[Array, Array, Array]:
+def _split(atoms: Array, share: Array, covariance: Array, blur: Array, count: Array) -> tuple[Array, Array, Array]:
     """The best split of each pool: its net gain in nats, each atom's share in one half, the halves' covariance.
 
     In whitened coordinates z, a Gaussian's log density is linear in the products of (1, z), so both
@@ -168,9 +164,7 @@ def _log_gaussians(moments: Array, blur: Array, count: Array) -> tuple[Array, Ar
     mass = np.maximum(moments[..., 0], 1e-6)
     mean = moments[..., 1 : 1 + size] / mass[..., None]
     covariance = np.empty((*mass.shape, size, size))
-    covariance[..., rows, columns] = covariance[..., columns, rows] = (
-        moments[..., 1 + size :] / mass[..., None]
-    )
+    covariance[..., rows, columns] = covariance[..., columns, rows] = moments[..., 1 + size :] / mass[..., None]
     covariance -= mean[..., None] * mean[..., None, :]
     # A half with next to no mass is rounding noise.
     covariance[mass < 1e-5], mean[mass < 1e-5] = np.eye(size), 0

@@ -101,9 +101,7 @@ class Space:
         return low + hair, high - hair
 
     def select(self, coordinates: Array) -> "Space":
-        return Space(
-            *(part[coordinates] for part in (self.centre, self.scale, self.angles, self.low, self.high))
-        )
+        return Space(*(part[coordinates] for part in (self.centre, self.scale, self.angles, self.low, self.high)))
 
     def difference(self, a: Array, b: Array) -> Array:
         """a − b in standard units, the short way round for angles. Coordinates are on the last axis."""

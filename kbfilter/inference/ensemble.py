@@ -77,9 +77,7 @@ class Ensemble:
         return Progress(tuple(Carry(prior=prior) for _ in self.members))
 
     def run(self, progress: Progress, rows: Rows) -> tuple[Pending, Progress]:
-        traces = [
-            member.run(carry, rows) for member, carry in zip(self.members, progress.carries, strict=True)
-        ]
+        traces = [member.run(carry, rows) for member, carry in zip(self.members, progress.carries, strict=True)]
         return self.combine(traces, rows, progress.alarm)
 
     def nothing(self, rows: Rows) -> Stored:
@@ -108,7 +106,5 @@ class Ensemble:
         }
         lost = np.minimum(np.maximum(alarms - self.watch.limit, 0), MOST_LOST)
         clouds = tuple(trace.cloud for trace in traces)
-        estimate = Pending(
-            clouds, np.maximum(shares, 0), self.widening, lost, self.space, self.region, recorded
-        )
+        estimate = Pending(clouds, np.maximum(shares, 0), self.widening, lost, self.space, self.region, recorded)
         return estimate, Progress(tuple(trace.carry for trace in traces), float(alarms[-1]))

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,10 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.belief import Belief, Rows, Transition, Update
 from kbfilter.learning.decoder import Decoder
 from kbfilter.learning.history import Innovations
+from kbfilter.learning.locator import Locator
 from kbfilter.recovery.cloud import Cloud
+
+CONVINCING = 7.0  # nats
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,15 @@ class Carry:
     history: Array | None = None
     prior: Belief | None = None  # the user's, until the first row has used it
     trust: float = 1.0
+    missed: bool = False
 
 
 class Step(NamedTuple):
     predicted: Belief
     filtered: Belief
     log_likelihood: float
+    is_fresh: bool  # the belief owes nothing to the row before
+    missed: bool  # the observation fitted it poorly
 
 
 class Trace(NamedTuple):
@@ -45,45 +51,56 @@ class Filter:
     update: Update
     size: int  # the user's state coordinates
     innovations: Innovations | None = None
+    locator: Locator | None = None
 
     def steps(self, carry: Carry, rows: Rows) -> Iterator[Step]:
-        if self.innovations:
-            rows = self.innovations(rows, carry.history)[0]
-        transition, update, belief, prior = self.transition, self.update, carry.belief, carry.prior
-        given = zip(
-            update.prepare(rows.observations),
-            rows.controls,
-            rows.elapsed.tolist(),
-            rows.numbers.tolist(),
-            strict=True,
-        )
-        for evidence, control, elapsed, number in given:
-            if belief is None or elapsed == math.inf:
-                predicted, prior = transition.start(prior), None
+        viewed = self.innovations(rows, carry.history)[0] if self.innovations else rows
+        transition, update, locator = self.transition, self.update, self.locator
+        belief, prior, missed = carry.belief, carry.prior, carry.missed
+        timing = zip(rows.controls, rows.elapsed.tolist(), rows.numbers.tolist(), strict=True)
+        for t, (evidence, (control, elapsed, number)) in enumerate(
+            zip(update.prepare(viewed.observations), timing, strict=True)
+        ):
+            if is_fresh := belief is None or elapsed == math.inf:
+                predicted, missed, prior = transition.start(prior), prior is None, None
             else:
                 predicted = transition.predict(belief, control, elapsed, number)
             belief, log_likelihood = update.apply(predicted, evidence)
-            yield Step(predicted, belief, log_likelihood)
+            step = Step(
+                predicted, belief, log_likelihood, is_fresh, locator is not None and log_likelihood < locator.poor
+            )
+            if step.missed and missed:  # one miss alone may be a wild reading
+                step = self._relocated(step, rows.observations[t], evidence)
+            belief, missed = step.filtered, step.missed
+            yield step
 
     def run(self, carry: Carry, rows: Rows) -> Trace:
-        _, beliefs, log_likelihoods = zip(*self.steps(carry, rows), strict=True)
-        carry = Carry(beliefs[-1], rows.observations[-1] if self.innovations else None)
+        _, beliefs, log_likelihoods, _, missed = zip(*self.steps(carry, rows), strict=True)
+        carry = Carry(beliefs[-1], rows.observations[-1] if self.innovations else None, missed=missed[-1])
         return Trace(self.cloud(beliefs), np.array(log_likelihoods), np.ones(len(rows)), carry)
+
+    def _relocated(self, step: Step, observation: Array, evidence: Any) -> Step:
+        """Start again from where the observation points, if that explains it far better."""
+        if not (guess := self.locator and self.locator(observation)):
+            return step
+        predicted = self.transition.start(guess)
+        belief, log_likelihood = self.update.apply(predicted, evidence)
+        return (
+            Step(predicted, belief, step.log_likelihood, True, False)
+            if log_likelihood > step.log_likelihood + CONVINCING
+            else step
+        )
 
     def cloud(self, beliefs: Sequence[Belief]) -> Cloud:
         first = beliefs[0].points
         is_fixed = all(belief.points is first for belief in beliefs)
-        points = (
-            first[None, : self.size]
-            if is_fixed
-            else np.array([belief.points[: self.size] for belief in beliefs])
-        )
+        points = first[None, : self.size] if is_fixed else np.array([belief.points[: self.size] for belief in beliefs])
         grain = self.transition.grain
         grain = grain._replace(blur=grain.blur[: self.size], fallback=grain.fallback[: self.size])
         return Cloud(points, np.array([belief.weights for belief in beliefs]), grain)
 
     def without(self, fold: int) -> "Filter":
-        return Filter(self.transition.without(fold), self.update.without(fold), self.size, self.innovations)
+        return replace(self, transition=self.transition.without(fold), update=self.update.without(fold))
 
 
 @dataclass(frozen=True)
@@ -98,9 +115,7 @@ class HistoryFilter:
         if carry.prior is not None:
             trust = trust * (rows.numbers * min(self.decoder.history.rates)).clip(1e-20, 1) ** 8
         last = Belief(density[-1:].quadrature(256)[0].T.astype(np.float32), np.full(256, 1 / 256, np.float32))
-        return Trace(
-            Cloud.of(density), np.full(len(rows), np.nan), trust, Carry(last, history, carry.prior, trust[-1])
-        )
+        return Trace(Cloud.of(density), np.full(len(rows), np.nan), trust, Carry(last, history, carry.prior, trust[-1]))
 
     def without(self, fold: int) -> "HistoryFilter":
         return HistoryFilter(self.decoder.without(fold))

@@ -42,9 +42,7 @@ def forecast_observations(
 def _observed(lead: Filter, carry: Carry, rows: Rows, seed: int) -> Iterator[tuple[Array, Array]]:
     last = None if carry.history is None else carry.history[:, None]
     for number, step in zip(rows.numbers.tolist(), lead.steps(carry, rows), strict=True):
-        points, weights, _, _ = lead.update.observe(
-            step.predicted, np.random.default_rng(row_key(seed, number))
-        )
+        points, weights, _, _ = lead.update.observe(step.predicted, np.random.default_rng(row_key(seed, number)))
         if lead.innovations:
             plain, fresh = np.split(points, 2)
             persistent = fresh + lead.innovations.persistence[:, None] * (np.nan if last is None else last)
@@ -66,7 +64,7 @@ def _filters_only(ensemble: Ensemble, progress: Progress) -> tuple[Ensemble, Pro
         carries = [
             replace(carry, belief=ensemble.members[k].transition.start(answer))
             for k, carry in zip(kept, carries, strict=True)
-        ]  # type: ignore[union-attr]
+        ]
     shares = ensemble.shares[kept]
     fewer = replace(
         ensemble,

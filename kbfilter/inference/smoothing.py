@@ -26,12 +26,8 @@ def smooth(ensemble: Ensemble, rows: Rows, lag: int | None = None) -> Pending:
         whole = 0 if lag is None else max(last - lag, 0)
         weights = [_retraced(member, steps, rows, t, t + (lag or 0))[0] for t in range(whole)]
         weights += _retraced(member, steps, rows, whole, last)
-        cloud = member.cloud(
-            [Belief(step.filtered.points, w) for step, w in zip(steps, weights, strict=True)]
-        )
-        traces.append(
-            Trace(cloud, np.array([step.log_likelihood for step in steps]), np.ones(len(rows)), Carry())
-        )
+        cloud = member.cloud([Belief(step.filtered.points, w) for step, w in zip(steps, weights, strict=True)])
+        traces.append(Trace(cloud, np.array([step.log_likelihood for step in steps]), np.ones(len(rows)), Carry()))
     return ensemble.combine(traces, rows, 0.0)[0]
 
 
@@ -45,7 +41,7 @@ def _retraced(member: Filter, steps: Sequence[Step], rows: Rows, first: int, las
 def _step_back(member: Filter, steps: Sequence[Step], rows: Rows, t: int, later: Array) -> Array:
     """From weights (..., atom) at row t to weights at the row before."""
     before = steps[t - 1].filtered
-    if rows.elapsed[t] == np.inf:
+    if steps[t].is_fresh:
         return np.broadcast_to(before.weights, later.shape)
     earlier = member.transition.retrace(before, steps[t].predicted, later, rows.controls[t], rows.elapsed[t])
     return np.asarray(earlier / earlier.sum(-1, keepdims=True), before.weights.dtype)
@@ -53,11 +49,7 @@ def _step_back(member: Filter, steps: Sequence[Step], rows: Rows, t: int, later:
 
 def sample_paths(ensemble: Ensemble, rows: Rows, count: int, rng: np.random.Generator) -> Array:
     """Whole paths (row, path, coordinate) by backward sampling, from each filter in proportion to its share."""
-    filters = [
-        (m, share)
-        for m, share in zip(ensemble.members, ensemble.shares, strict=True)
-        if isinstance(m, Filter)
-    ]
+    filters = [(m, share) for m, share in zip(ensemble.members, ensemble.shares, strict=True) if isinstance(m, Filter)]
     shares = np.array([share for _, share in filters])
     paths = []
     for (member, _), wanted in zip(filters, rng.multinomial(count, shares / shares.sum()), strict=True):
@@ -89,9 +81,7 @@ def most_probable_path(ensemble: Ensemble, rows: Rows) -> Array:
     crowding = Density(cloud.recover(ensemble.space, 8), ensemble.space).log_density(places) - log_masses
     scores, links = log_masses[-1] + crowding[-1], []
     for t in range(len(rows) - 1, 0, -1):
-        chances = _step_back(member, steps, rows, t, _one_hot(kept[t], cloud.weights.shape[1]))[
-            :, kept[t - 1]
-        ]
+        chances = _step_back(member, steps, rows, t, _one_hot(kept[t], cloud.weights.shape[1]))[:, kept[t - 1]]
         options = scores[:, None] + np.log(chances.clip(1e-30))
         links.append(options.argmax(0))
         scores = options.max(0) + crowding[t - 1]

@@ -49,18 +49,14 @@ def as_path(path: Any, frame: Frame) -> Array:
     else:
         values = as_numbers(path, "path")
         values = (
-            values.reshape(-1, size)
-            if values.shape in ((*frame.shape, size), frame.shape * (size == 1))
-            else values
+            values.reshape(-1, size) if values.shape in ((*frame.shape, size), frame.shape * (size == 1)) else values
         )
     if values.shape != (np.prod(frame.shape), size):
         raise InputError(f"expected a path of shape {(*frame.shape, size)}, got {values.shape}")
     return values
 
 
-def as_corner(
-    corner: Any, columns: Columns, default: float, name: str, shape: tuple[int, ...] = (1,)
-) -> Array:
+def as_corner(corner: Any, columns: Columns, default: float, name: str, shape: tuple[int, ...] = (1,)) -> Array:
     """(1 or step, state), from None, a number, one number per state, a mapping by name, or one row per step."""
     size = len(columns)
     if isinstance(corner, xr.DataArray) and "state" in corner.coords and "state" in corner.dims:

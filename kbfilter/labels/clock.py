@@ -36,9 +36,7 @@ def kind_of(times: "pd.Index[Any] | None") -> str:
         return "rows"
     if isinstance(times, pd.PeriodIndex):
         return "numbers"
-    return {"M": "dates", "m": "numbers", "i": "numbers", "u": "numbers", "f": "numbers"}.get(
-        times.dtype.kind, "rows"
-    )
+    return {"M": "dates", "m": "numbers", "i": "numbers", "u": "numbers", "f": "numbers"}.get(times.dtype.kind, "rows")
 
 
 def intervals(run: Run) -> Array:
@@ -55,7 +53,7 @@ def intervals(run: Run) -> Array:
             times.asi8
             if isinstance(times, pd.PeriodIndex)
             else times.to_numpy(float if times.dtype.kind == "f" else np.int64)
-        )  # type: ignore[attr-defined]
+        )
         gaps = np.diff(numbers).astype(float)
     if not (is_fine := (gaps > 0) & (gaps < np.inf)).all():
         row = int(is_fine.argmin()) + 1
@@ -90,9 +88,7 @@ class Clock:
             if (abs(counted - counted.round().clip(1)) > JITTER).mean() < 0.05 and ratios.min() >= EARLIEST:
                 return cls(kind, step)
         step = float(np.median(gaps))
-        return cls(
-            kind, step, (float(gaps.min() / step), float(np.quantile(gaps, 0.995, method="nearest") / step))
-        )
+        return cls(kind, step, (float(gaps.min() / step), float(np.quantile(gaps, 0.995, method="nearest") / step)))
 
     def step_for(self, run: Run) -> float:
         """One step in this run's own labels."""
@@ -126,9 +122,7 @@ class Clock:
 
     def known_step(self, run: Run) -> float | None:
         """None while a model trained without times has seen too little of this run's."""
-        is_unknown = (
-            self.kind == "rows" != kind_of(run.times) and len(run.times if run.times is not None else ()) < 2
-        )
+        is_unknown = self.kind == "rows" != kind_of(run.times) and len(run.times if run.times is not None else ()) < 2
         return None if is_unknown else self.step_for(run)
 
     def ticks_after(self, recent: "pd.Index[Any] | None", run: Run, step: float | None) -> Ticks:
@@ -170,9 +164,9 @@ class Moment:
 
     def times(self) -> "pd.Index[Any]":
         if self.dtype.startswith("datetime") and "," in self.dtype:
-            return pd.Index(
-                pd.to_datetime(list(self.labels), utc=True, format="ISO8601"), name=self.name
-            ).astype(self.dtype)
+            return pd.Index(pd.to_datetime(list(self.labels), utc=True, format="ISO8601"), name=self.name).astype(
+                self.dtype
+            )
         return pd.Index(self.labels, name=self.name).astype(self.dtype)
 
 
@@ -185,9 +179,7 @@ def following(times: "pd.Index[Any]", step: float, count: int) -> "pd.Index[Any]
         if frequency := pd.infer_freq(times):
             return pd.date_range(last, periods=count + 1, freq=frequency)[1:]
     if times.dtype.kind in "Mm":
-        return pd.Index(
-            last + pd.to_timedelta(ahead * pd.Timedelta(seconds=step).round("us" if step > 1e-3 else "ns"))
-        )
+        return pd.Index(last + pd.to_timedelta(ahead * pd.Timedelta(seconds=step).round("us" if step > 1e-3 else "ns")))
     if times.dtype.kind in "iu" and float(step).is_integer():
         return pd.Index(last + ahead * int(step), name=times.name)
     return pd.Index(last + ahead * step, name=times.name) if times.dtype.kind in "iuf" else pd.Index(ahead)

@@ -31,9 +31,7 @@ class Columns:
         names = table.names or tuple(f"{PREFIXES[role]}{k}" for k in range(size))
         everywhere = () if missing is None or role != "observations" else missing
         by_name = missing if isinstance(missing, Mapping) else dict.fromkeys(names, everywhere)
-        sentinels = tuple(
-            tuple(np.ravel(np.asarray(by_name.get(name, ()), float)).tolist()) for name in names
-        )
+        sentinels = tuple(tuple(np.ravel(np.asarray(by_name.get(name, ()), float)).tolist()) for name in names)
         attrs = json.dumps({str(key): value for key, value in table.attrs.items()}, default=_plain)
         return cls(role, names, table.names is not None, table.units or ("",) * size, attrs, sentinels)
 
@@ -49,9 +47,7 @@ class Columns:
         table = run.tables.get(self.role)
         if table is None:
             if self.names:
-                raise InputError(
-                    f"the model was trained with {self.role} ({_some(self.names)}); pass them too"
-                )
+                raise InputError(f"the model was trained with {self.role} ({_some(self.names)}); pass them too")
             return np.zeros((len(run), 0))
         return self.values(table, run)
 
@@ -65,9 +61,7 @@ class Columns:
         for column, sentinels in enumerate(self.sentinels):
             if sentinels:
                 # In single precision too, as a logger may have stored it.
-                values[np.isin(values[:, column], [*sentinels, *np.float32(sentinels).tolist()]), column] = (
-                    np.nan
-                )  # type: ignore[arg-type]
+                values[np.isin(values[:, column], [*sentinels, *np.float32(sentinels).tolist()]), column] = np.nan
         if np.isinf(values).any():
             row, column = np.argwhere(np.isinf(values))[0]
             place = run.place(row) if run else f"row {row}"
@@ -80,30 +74,22 @@ class Columns:
         if isinstance(key, int | np.integer) and -len(self) <= key < len(self):
             return int(key) % len(self)
         if (found := find_name(str(key), self.names)) is None:
-            raise InputError(
-                f"{setting} names {key!r}, which is not one of the {self.role} ({_some(self.names)})"
-            )
+            raise InputError(f"{setting} names {key!r}, which is not one of the {self.role} ({_some(self.names)})")
         return found
 
     def select(self, positions: Array) -> "Columns":
         names, units, sentinels = (
             tuple(part[k] for k in positions) for part in (self.names, self.units, self.sentinels)
         )
-        return Columns(self.role, names, self.is_named, units, self.attrs, sentinels)  # type: ignore[arg-type]
+        return Columns(self.role, names, self.is_named, units, self.attrs, sentinels)
 
     def _order(self, table: Table, where: str) -> list[int]:
         rows, width = table.values.shape
-        if (
-            table.names is None
-            or not (self.is_named or set(self.names) <= set(table.names))
-            or not self.names
-        ):
+        if table.names is None or not (self.is_named or set(self.names) <= set(table.names)) or not self.names:
             if width != len(self):
                 if not self.names:
                     raise InputError(f"the model was trained without {self.role}, so it cannot use them")
-                raise InputError(
-                    f"expected {self.role} of shape (time, {len(self)}){where}, got {(rows, width)}"
-                )
+                raise InputError(f"expected {self.role} of shape (time, {len(self)}){where}, got {(rows, width)}")
             return list(range(width))
         found = [find_name(name, table.names) for name in self.names]
         if absent := [name for name, position in zip(self.names, found, strict=True) if position is None]:

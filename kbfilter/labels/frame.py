@@ -25,9 +25,7 @@ class Frame:
 
     axes: Mapping[str, "pd.Index[Any]"]
     columns: Columns
-    extras: Mapping[Hashable, Any] = field(
-        default_factory=dict
-    )  # other coordinates, such as each row's sequence
+    extras: Mapping[Hashable, Any] = field(default_factory=dict)  # other coordinates, such as each row's sequence
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,17 +36,13 @@ class Frame:
     ) -> xr.DataArray:
         """Label `values` (step, *dims). `in_units` marks those that are in the state's own units."""
         values = values.reshape(*self.shape, *values.shape[1:])
-        variable = xr.Variable(
-            (*self.axes, *dims), values, dict(self._attrs) if in_units else None, fastpath=True
-        )
+        variable = xr.Variable((*self.axes, *dims), values, dict(self._attrs) if in_units else None, fastpath=True)
         # Ready-made indexes make this ten times quicker, which a live step feels.
         ready = self._axes | {
-            dim: _index(self.columns.names if "state" in dim else BOUNDS, dim)
-            for dim in dims
-            if dim in KNOWN_DIMS
+            dim: _index(self.columns.names if "state" in dim else BOUNDS, dim) for dim in dims if dim in KNOWN_DIMS
         }
         indexed = {dim: index.create_variables()[dim] for dim, index in ready.items()}
-        labelled = xr.DataArray(variable, indexed, name=name, indexes=ready, fastpath=True)  # type: ignore[arg-type]
+        labelled = xr.DataArray(variable, indexed, name=name, indexes=ready, fastpath=True)
         if "state" in dims and any(self.columns.units):
             coords["units"] = ("state", list(self.columns.units))
         return labelled.assign_coords({**self.extras, **coords}) if coords or self.extras else labelled
@@ -93,9 +87,7 @@ def _index(labels: tuple[str, ...], dim: str) -> PandasIndex:
 
 def _storable(value: Any) -> Any:
     """netCDF attributes hold only text and numbers."""
-    return (
-        value if isinstance(value, str | int | float) and not isinstance(value, bool) else json.dumps(value)
-    )
+    return value if isinstance(value, str | int | float) and not isinstance(value, bool) else json.dumps(value)
 
 
 def without_zone(dataset: xr.Dataset) -> xr.Dataset:
@@ -104,9 +96,7 @@ def without_zone(dataset: xr.Dataset) -> xr.Dataset:
     if isinstance(times, pd.PeriodIndex):
         return dataset.assign_coords(time=times.to_timestamp())
     if isinstance(times, pd.DatetimeIndex) and times.tz is not None:
-        return dataset.assign_coords(
-            time=("time", times.tz_convert(None).to_numpy(), {"time_zone": str(times.tz)})
-        )
+        return dataset.assign_coords(time=("time", times.tz_convert(None).to_numpy(), {"time_zone": str(times.tz)}))
     return dataset
 
 

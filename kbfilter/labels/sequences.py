@@ -70,11 +70,7 @@ def read_batch(**roles: Any) -> Batch:
         raise InputError("the track labels differ between " + " and ".join(given))
     is_list = any(labels is not None for _, labels in given.values())
     labels = list(tracks[0]) if tracks else list(range(count)) if is_list else [None]
-    runs = [
-        run
-        for k in range(count)
-        for run in _runs({role: found[0][k] for role, found in given.items()}, labels[k])
-    ]
+    runs = [run for k in range(count) for run in _runs({role: found[0][k] for role, found in given.items()}, labels[k])]
     is_long = any(table.sequence is not None for tables, _ in given.values() for table in tables)
     return Batch(runs, "tracks" if tracks else "list" if is_list or is_long else "one")
 
@@ -87,17 +83,13 @@ def _runs(tables: dict[str, Table], label: Hashable) -> list[Run]:
     lengths = {role: len(table.values) for role, table in tables.items()}
     where = "" if label is None else f" in sequence {label}"
     if len(set(lengths.values())) > 1:
-        raise InputError(
-            f"expected as many rows in each role{where}, with time first, got {_listed(lengths)}"
-        )
+        raise InputError(f"expected as many rows in each role{where}, with time first, got {_listed(lengths)}")
     # A frame's bare row numbers give way to real times.
     clocks = [table.times for table in tables.values() if table.times is not None]
     clocks = [times for times in clocks if not is_row_count(times)] or clocks
     keys = [table.sequence for table in tables.values() if table.sequence is not None]
     if any(not times.equals(clocks[0]) for times in clocks) or any((key != keys[0]).any() for key in keys):
-        raise InputError(
-            f"the {' and '.join(tables)}{where} have different time or sequence labels; align them first"
-        )
+        raise InputError(f"the {' and '.join(tables)}{where} have different time or sequence labels; align them first")
     times = clocks[0] if clocks else None
     if not keys:
         return [Run(tables, times, label)]
@@ -129,9 +121,7 @@ def usable_times(times: "pd.Index[Any] | None") -> "pd.Index[Any] | None":
     if times.inferred_type in ("date", "datetime"):
         return pd.DatetimeIndex(pd.to_datetime(times, utc=times.inferred_type == "datetime"))
     if times.name == "time":
-        raise InputError(
-            "the time labels must be numbers or dates, not text; convert them with pandas.to_datetime"
-        )
+        raise InputError("the time labels must be numbers or dates, not text; convert them with pandas.to_datetime")
     return times
 
 
@@ -158,9 +148,7 @@ def read_table(data: Any, role: str) -> Table:
         return _from_frame(data, role)
     values = as_numbers(data, role)
     if values.ndim not in (1, 2):
-        raise InputError(
-            f"expected {role} of shape (time,) or (time, column), or a list of those, got {values.shape}"
-        )
+        raise InputError(f"expected {role} of shape (time,) or (time, column), or a list of those, got {values.shape}")
     return Table(values[:, None] if values.ndim == 1 else values)
 
 
@@ -186,9 +174,7 @@ def as_numbers(data: Any, role: str) -> Array:
             raise TypeError(f"got {values.dtype.name}")
         if values.dtype.kind == "O":
             values = np.where(pd.isna(np.asarray(values)) | np.ma.getmaskarray(values), np.nan, values)
-        return np.asarray(
-            values.astype(float).filled(np.nan) if np.ma.isMaskedArray(values) else values, float
-        )
+        return np.asarray(values.astype(float).filled(np.nan) if np.ma.isMaskedArray(values) else values, float)
     except (TypeError, ValueError) as error:
         raise InputError(f"{role} must be real numbers in rows of equal length ({error})") from None
 
@@ -216,9 +202,7 @@ def _from_frame(frame: pd.DataFrame, role: str) -> Table:
     values, unreadable = np.full((len(frame), len(kept)), np.nan), {}
     for column, k in enumerate(kept):
         try:
-            values[:, column] = as_numbers(
-                frame.iloc[:, k].to_numpy(), f"column {frame.columns[k]!r} of the {role}"
-            )
+            values[:, column] = as_numbers(frame.iloc[:, k].to_numpy(), f"column {frame.columns[k]!r} of the {role}")
         except InputError as error:
             unreadable[column] = str(error)  # it may be a column that nobody needs
     names = _names([frame.columns[k] for k in kept], role)
@@ -259,10 +243,6 @@ def _from_xarray(data: xr.DataArray | xr.Dataset, role: str) -> list[Table]:
         labels += own
         units += list(np.broadcast_to(variable.coords.get("units", variable.attrs.get("units", "")), width))
     times = usable_times(data.get_index(time)) if time in data.indexes else None
-    sequence = (
-        data["sequence"].to_numpy()
-        if "sequence" in data.coords and data["sequence"].dims == (time,)
-        else None
-    )
+    sequence = data["sequence"].to_numpy() if "sequence" in data.coords and data["sequence"].dims == (time,) else None
     described = Table(np.zeros(0), _names(labels, role), times, sequence, tuple(map(str, units)), data.attrs)
     return [replace(described, values=values) for values in np.concatenate(blocks, 2)]

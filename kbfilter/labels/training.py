@@ -49,14 +49,10 @@ class Usage:
     def __str__(self) -> str:
         aside = "".join(f"; {count:,} {reason}" for reason, count in self.set_aside.items())
         runs = f"{self.sequences:,} sequence" + "s" * (self.sequences != 1)
-        return (
-            f"{self.rows_used:,} of {self.rows:,} rows and {self.transitions:,} transitions in {runs}{aside}"
-        )
+        return f"{self.rows_used:,} of {self.rows:,} rows and {self.transitions:,} transitions in {runs}{aside}"
 
 
-def read_training(
-    runs: Sequence[Run], declared: Declared, ordered: bool = True
-) -> tuple[Schema, Examples, Usage]:
+def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True) -> tuple[Schema, Examples, Usage]:
     total = sum(map(len, runs))
     require_within("training rows", total)
     runs = [run for run in runs if len(run)]
@@ -66,23 +62,16 @@ def read_training(
     values = {role: np.concatenate([known.read(run) for run in runs]) for role, known in columns.items()}
     periods = {
         "states": _periods(columns["states"], declared.periodic, "periodic"),
-        "observations": _periods(
-            columns["observations"], declared.periodic_observations, "periodic_observations"
-        ),
+        "observations": _periods(columns["observations"], declared.periodic_observations, "periodic_observations"),
         "controls": np.full(len(columns["controls"]), np.nan),
     }
     bounds = _bounds(columns["states"], declared.bounds, periods["states"])
     set_aside = _clean(values, periods, bounds)
     if (used := int(np.isfinite(values["states"][:, 0]).sum())) < LEAST_ROWS:
         reasons = "".join(f"; {count} {reason}" for reason, count in set_aside.items())
-        raise InputError(
-            f"fitting needs at least {LEAST_ROWS} rows with a whole state, and there are {used}{reasons}"
-        )
+        raise InputError(f"fitting needs at least {LEAST_ROWS} rows with a whole state, and there are {used}{reasons}")
 
-    spaces = {
-        role: Space.around(values[role], periods[role], bounds if role == "states" else None)
-        for role in values
-    }
+    spaces = {role: Space.around(values[role], periods[role], bounds if role == "states" else None) for role in values}
     counts = _is_count(values["observations"]) & np.isnan(periods["observations"])
     readings = spaces["observations"]
     spaces["observations"] = replace(
@@ -90,21 +79,15 @@ def read_training(
     )
     roles = {role: Role(columns[role], spaces[role]) for role in values}
     clock = Clock.fit(runs) if ordered else Clock("rows", 1.0)
-    ticks = (
-        _joined([clock.ticks(run) for run in runs])
-        if ordered
-        else Ticks(np.full(total, np.inf), np.arange(total))
-    )
+    ticks = _joined([clock.ticks(run) for run in runs]) if ordered else Ticks(np.full(total, np.inf), np.arange(total))
     states, observations, controls = (ticks.spread(roles[role].standardise(values[role])) for role in roles)
-    rows = Rows(
-        observations.astype(np.float32), controls.astype(np.float32), ticks.elapsed, np.arange(len(states))
-    )
+    rows = Rows(observations.astype(np.float32), controls.astype(np.float32), ticks.elapsed, np.arange(len(states)))
     if extra := declared.extra_controls * (not controls.shape[1]):
         roles["controls"] = Role(Columns.numbered(extra, "controls"), Space.around(np.zeros((1, extra))))
         rows = replace(rows, controls=np.full((len(rows), extra), np.nan, np.float32))
     examples = Examples(states, rows, spaces["states"], spaces["observations"], counts)
     usage = Usage(len(runs), total, used, len(examples.arrivals), set_aside)
-    return Schema(*roles.values(), clock), examples, usage  # type: ignore[call-arg, arg-type]
+    return Schema(*roles.values(), clock), examples, usage
 
 
 def _columns(run: Run, declared: Declared) -> dict[str, Columns]:

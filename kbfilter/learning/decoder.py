@@ -38,9 +38,7 @@ class Decoder:
             inputs, flat, examples.folds[known], targets, examples.space.angles, kinds=len(rates)
         )
         summaries = np.c_[averages, seen][known]
-        whitener = np.linalg.inv(
-            np.linalg.cholesky(np.cov(summaries.T) + 1e-3 * np.eye(summaries.shape[1]))
-        ).T
+        whitener = np.linalg.inv(np.linalg.cholesky(np.cov(summaries.T) + 1e-3 * np.eye(summaries.shape[1]))).T
         distances = np.linalg.norm((summaries - summaries.mean(0)) @ whitener, axis=1)
         whitener /= 1.25 * np.quantile(distances, 0.999) + 1e-9
         return cls(history, trend, fit_noise(residuals), summaries.mean(0), whitener)

@@ -14,6 +14,7 @@ from kbfilter.learning.ridge import FOLDS
 from kbfilter.learning.trend import MOST_ROWS
 
 BLOCKS = 5 * FOLDS
+SHORTEST_BLOCK = 45  # rows; its neighbours give away too much of a shorter one
 LEAST_TRANSITIONS = 5
 
 
@@ -51,10 +52,11 @@ class Examples:
     def blocks(self) -> Array:
         """Each row's block of time. Where there are many runs, a block is one or more whole runs."""
         total = len(self.states)
+        count = FOLDS * int(np.clip(len(self.known) // (FOLDS * SHORTEST_BLOCK), 1, BLOCKS // FOLDS))
         starts = np.flatnonzero(np.isinf(self.rows.elapsed))
-        cuts = self.known[np.arange(1, BLOCKS) * len(self.known) // BLOCKS]
+        cuts = self.known[np.arange(1, count) * len(self.known) // count]
         nearest = starts[((starts[:-1] + starts[1:]) / 2).searchsorted(cuts)]
-        cuts = np.unique(np.where(abs(nearest - cuts) < 0.7 * total / BLOCKS, nearest, cuts))
+        cuts = np.unique(np.where(abs(nearest - cuts) < 0.7 * total / count, nearest, cuts))
         return np.asarray(cuts[cuts > 0].searchsorted(np.arange(total), side="right"))
 
     @property
@@ -83,6 +85,22 @@ class Examples:
         velocities[later] = moves / self.rows.elapsed[later, None]
         return velocities
 
+    @cached_property
+    def unexplored(self) -> float:
+        """The share of states that lie well beyond the range of the other folds' (a Good-Turing estimate).
+
+        It is near 0 once the runs have explored the space, and says how often a new run will leave it.
+        """
+        states, folds = (
+            self.states[self.known, : self.space.size][:, ~self.space.angles],
+            self.folds[self.known],
+        )
+        beyond = 0
+        for fold in np.unique(folds) if np.ptp(folds) else ():
+            own, others = states[folds == fold], states[folds != fold]
+            beyond += ((own < others.min(0) - 0.1) | (own > others.max(0) + 0.1)).any(1).sum()
+        return beyond / len(states)
+
     def pairs(self, observations: Array) -> Pairs:
         rows = self.known[scattered(len(self.known), MOST_ROWS)]
         rows = rows[np.argsort(self.folds[rows], kind="stable")]
@@ -106,9 +124,7 @@ class Examples:
         controls, elapsed = self.rows.controls[rows], self.rows.elapsed
         return np.c_[controls, np.log(elapsed[rows])] if (elapsed[self.arrivals] != 1).any() else controls
 
-    def remembering(
-        self, rates: tuple[float, ...], controls: bool = False, ahead: bool = False
-    ) -> "Examples":
+    def remembering(self, rates: tuple[float, ...], controls: bool = False, ahead: bool = False) -> "Examples":
         """Widen the state by one running average of its velocity per rate; rate 1 is the last velocity.
 
         Then come the row's `controls`, for a sensor that feels them, or the velocity `ahead`, for one that

@@ -27,9 +27,7 @@ class Simulator:
     function: Callable[..., ArrayLike]
     controls: int = 0
 
-    def draw(
-        self, arguments: tuple[Array, ...], rng: np.random.Generator, shape: tuple[int, int], role: str
-    ) -> Array:
+    def draw(self, arguments: tuple[Array, ...], rng: np.random.Generator, shape: tuple[int, int], role: str) -> Array:
         return checked(self.function(*arguments, rng), shape, role)
 
 
@@ -44,9 +42,7 @@ class GaussianModel:
     covariance: ArrayLike
     controls: int = 0
 
-    def draw(
-        self, arguments: tuple[Array, ...], rng: np.random.Generator, shape: tuple[int, int], role: str
-    ) -> Array:
+    def draw(self, arguments: tuple[Array, ...], rng: np.random.Generator, shape: tuple[int, int], role: str) -> Array:
         centres = checked(self.function(*arguments), shape, role)
         root = np.linalg.cholesky(self.matrix(centres.shape[1], role))
         return np.asarray(centres + rng.standard_normal(centres.shape) @ root.T)
@@ -58,9 +54,7 @@ class GaussianModel:
                 f"the {role}'s covariance must be a number, {size} numbers or {size} by {size}, not {given.shape}"
             )
         matrix = given if given.ndim == 2 else np.eye(size) * given
-        if not (
-            np.isfinite(matrix).all() and np.allclose(matrix, matrix.T) and np.linalg.eigvalsh(matrix)[0] > 0
-        ):
+        if not (np.isfinite(matrix).all() and np.allclose(matrix, matrix.T) and np.linalg.eigvalsh(matrix)[0] > 0):
             raise InputError(f"the {role}'s covariance must be symmetric and positive definite")
         return matrix
 
@@ -80,9 +74,7 @@ def checked(result: ArrayLike, shape: tuple[int, ...], role: str) -> Array:
     values = np.asarray(result, float)
     if values.ndim == 1 and len(shape) == 2 and shape[1] in (1, -1):
         values = values[:, None]
-    if values.ndim != len(shape) or any(
-        want not in (-1, got) for want, got in zip(shape, values.shape, strict=True)
-    ):
+    if values.ndim != len(shape) or any(want not in (-1, got) for want, got in zip(shape, values.shape, strict=True)):
         wanted = str(shape).replace("-1", "channels")
         raise InputError(f"the {role} must return an array of shape {wanted}, not {np.shape(result)}")
     if np.isnan(values).any() or (values == np.inf).any() or (len(shape) == 2 and np.isinf(values).any()):
@@ -112,9 +104,7 @@ class GivenMotion:
         states: Array,
         controls: Array,
     ) -> "GivenMotion":
-        covariance = (
-            standard_covariance(model, space, "transition") if isinstance(model, GaussianModel) else None
-        )
+        covariance = standard_covariance(model, space, "transition") if isinstance(model, GaussianModel) else None
         usual = controls[np.isfinite(controls).all(1)][:256]
         trial = cls(model.function, covariance, space, control_space, usual, np.zeros(0))
         control = usual[0] if len(usual) else np.zeros(control_space.size)
@@ -158,6 +148,10 @@ class GivenSensor:
     def channels(self) -> Array:
         return np.arange(self.observation_space.size)
 
+    @property
+    def is_curved(self) -> bool:
+        return False
+
     def respond(self, points: Array) -> Any:
         states = self.space.restore(points.T)
         if self.covariance is None:
@@ -176,9 +170,7 @@ class GivenSensor:
                 logs[rows] += np.log(space.scale[seen]).sum()
             else:
                 root = np.linalg.cholesky(self.covariance[np.ix_(seen, seen)])
-                white = (
-                    space.difference(observations[rows, None], response)[..., seen] @ np.linalg.inv(root).T
-                )
+                white = space.difference(observations[rows, None], response)[..., seen] @ np.linalg.inv(root).T
                 logs[rows] = -0.5 * (white**2).sum(2) - np.log(root.diagonal() * np.sqrt(2 * np.pi)).sum()
         return logs.clip(-1e6).astype(np.float32)
 
@@ -189,9 +181,7 @@ class GivenSensor:
 
     def sample(self, points: Array, rng: np.random.Generator) -> Array:
         if self.covariance is None:
-            raise InputError(
-                "a Likelihood cannot draw observations; give the sensor as a Simulator to forecast them"
-            )
+            raise InputError("a Likelihood cannot draw observations; give the sensor as a Simulator to forecast them")
         centres = self.respond(points).T
         return np.asarray(centres + np.linalg.cholesky(self.covariance) @ rng.standard_normal(centres.shape))
 

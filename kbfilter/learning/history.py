@@ -56,9 +56,7 @@ class Innovations:
 
     def __call__(self, rows: Rows, carried: Array | None) -> tuple[Rows, Array]:
         now = rows.observations
-        before = np.vstack(
-            [np.full(now.shape[1], np.nan, now.dtype) if carried is None else carried, now[:-1]]
-        )
+        before = np.vstack([np.full(now.shape[1], np.nan, now.dtype) if carried is None else carried, now[:-1]])
         before[np.isinf(rows.elapsed)] = np.nan
         fresh = np.where(self.persistence != 0, now - self.persistence.astype(now.dtype) * before, np.nan)
         return replace(rows, observations=np.c_[np.where(np.isnan(fresh), now, np.nan), fresh]), now[-1]

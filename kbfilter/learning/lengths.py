@@ -20,19 +20,18 @@ SEARCH_RANK = 96
 SEARCH_STEPS = 14
 MOST_PATTERNS = 4
 MOST_SCALES = 20
+ROWS_PER_SCALE = 40
 RANKS = (0, 8, 16, 24, 32, 48, 64, 96, 128, 160, 200, 256, 320, 400)
 RANK_SLACK = 0.002  # nats a row that a smaller rank may lose
 CURVE_PRICE = 5.0  # nats in all; the search itself finds about this much in pure noise
 UNIT = np.ones(2)
 
 
-def tune_design(
-    inputs: Array, angles: Array, folds: Array, targets: Array, rank: int = 256, kinds: int = 0
-) -> Design:
+def tune_design(inputs: Array, angles: Array, folds: Array, targets: Array, rank: int = 256, kinds: int = 0) -> Design:
     """A design for `targets` (output, row), NaN where missing, from `inputs` (input, row) sorted by fold.
 
     Each input has its own length scale while they are few. Too many would fit the folds themselves, so
-    then the inputs share one scale for each of `kinds` equal runs of them.
+    then equal runs of inputs share one: `kinds` runs, or as many as the rows can support.
     """
     design = Design(Basis.linear(inputs, angles), inputs, folds, np.array([0.1, 0.1]))
     seen = np.isfinite(targets).mean() if _is_sparse(targets) else 1.0
@@ -44,7 +43,8 @@ def tune_design(
     sample = min(starts, key=lambda start: _rank_losses(start, some, [search_rank])[0])
     some = _tamed(sample, some)
     size = len(design.basis.rates)
-    scales = np.arange(size) * kinds // size if kinds and size > MOST_SCALES else np.arange(size)
+    shared = min(kinds if kinds and size > MOST_SCALES else size, max(len(folds) // ROWS_PER_SCALE, 1))
+    scales = np.arange(size) * shared // size if shared < size else np.arange(size)
     sample = _descend(sample, some, scales, SEARCH_STEPS)
     sample = _descend(_recentred(sample, sample.basis.rates, min(rank, 160)), some, scales, SEARCH_STEPS // 2)
     design = _recentred(replace(design, ridges=sample.ridges), sample.basis.rates, rank)
@@ -76,9 +76,7 @@ def _held_out(design: Design, targets: Array, present: Array, ranks: list[int]) 
     grams, sides = design.normal_equations(np.nan_to_num(targets), present.astype(float))
     grams += design.penalty(UNIT)
     sizes = [design.basis.linear_size + rank for rank in ranks]
-    fits = (
-        [solve_positive(grams[k, :size, :size], sides[k, :size]).T for k in range(FOLDS)] for size in sizes
-    )
+    fits = ([solve_positive(grams[k, :size, :size], sides[k, :size]).T for k in range(FOLDS)] for size in sizes)
     return [design.predict_held_out(np.stack(fit)) for fit in fits]
 
 
@@ -108,9 +106,7 @@ def _descend(design: Design, targets: Array, scales: Array, steps: int) -> Desig
     groups = [(design.take(present), targets[outputs][:, present]) for outputs, present in _patterns(targets)]
 
     def at(logs: Array, part: Design) -> Design:
-        return replace(
-            part.with_basis(np.exp(logs[2:][scales]), design.basis.centres), ridges=np.exp(logs[:2])
-        )
+        return replace(part.with_basis(np.exp(logs[2:][scales]), design.basis.centres), ridges=np.exp(logs[:2]))
 
     def objective(logs: Array) -> tuple[float, Array]:
         losses, slopes = zip(*(loss_and_slope(at(logs, part), known) for part, known in groups), strict=True)
@@ -119,9 +115,7 @@ def _descend(design: Design, targets: Array, scales: Array, steps: int) -> Desig
     start = np.log(np.r_[design.ridges, design.basis.rates[np.unique(scales, return_index=True)[1]]])
     limits = [(-8.0, 9.0), (-14.0, 7.0)] + [(-6.0, 3.5)] * (len(start) - 2)
     options = {"maxfun": steps, "maxiter": steps, "maxls": 4, "ftol": 0.0, "gtol": 1e-3}
-    return at(
-        minimize(objective, start, jac=True, method="L-BFGS-B", bounds=limits, options=options).x, design
-    )
+    return at(minimize(objective, start, jac=True, method="L-BFGS-B", bounds=limits, options=options).x, design)
 
 
 def loss_and_slope(design: Design, targets: Array) -> tuple[float, Array]:
@@ -137,10 +131,7 @@ def loss_and_slope(design: Design, targets: Array) -> tuple[float, Array]:
     squares = (errors**2).sum(1, keepdims=True) + 1e-12
     pull = 2 * errors / squares
     adjoints = np.stack(
-        [
-            solve_positive(grams[k], features[:, part] @ pull[:, part].T).T
-            for k, part in enumerate(design.parts)
-        ]
+        [solve_positive(grams[k], features[:, part] @ pull[:, part].T).T for k, part in enumerate(design.parts)]
     )
     through_fit, residuals = adjoints @ features, targets - fits @ features
     for k, part in enumerate(design.parts):
@@ -151,9 +142,7 @@ def loss_and_slope(design: Design, targets: Array) -> tuple[float, Array]:
     by_penalty = adjoints.T @ fits
     by_gram = design.ridges[1] * by_penalty[size:, size:] * design.centre_gram
     centres, points = design.basis.centres, features[1:size].T
-    by_distance = _weighted_distances(by_bump, centres, points) + _weighted_distances(
-        by_gram, centres, centres
-    )
+    by_distance = _weighted_distances(by_bump, centres, points) + _weighted_distances(by_gram, centres, centres)
     by_linear = design.ridges[0] * np.trace(by_penalty[1:size, 1:size])
     by_ridge = by_gram.sum() + 1e-5 * np.trace(by_gram)
     return float(np.log(squares).sum()), np.r_[by_linear, by_ridge, -2 * design.basis.rates**2 * by_distance]

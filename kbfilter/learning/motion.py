@@ -51,18 +51,12 @@ class LearnedMotion:
         usual = rows.controls[later[scattered(len(later), 256)]].T.astype(np.float32)
         spread = np.ones(examples.states.shape[1])
         spread[:width] = np.outer([1, *examples.memory], np.median(spreads, axis=1)).ravel()
-        return cls(
-            trend, NoiseDraws(noise), examples.memory, usual, drives.shape[1] > len(usual), spread, score
-        )
+        return cls(trend, NoiseDraws(noise), examples.memory, usual, drives.shape[1] > len(usual), spread, score)
 
     def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
         size, count = self.noise.shape.size, points.shape[1]
         width = size * (1 + len(self.memory))
-        inputs = (
-            points
-            if not (len(control) or self.is_timed)
-            else self._driven(points[:width], control, elapsed, key)
-        )
+        inputs = points if not (len(control) or self.is_timed) else self._driven(points[:width], control, elapsed, key)
         velocity, spread = self.trend(inputs)
         noise, importance = self.noise.draws(count, key)
         velocity += spread * noise
@@ -98,7 +92,5 @@ class LearnedMotion:
             inputs[-1] = np.log(elapsed)
         if math.isnan(control.sum()):
             guesses = np.random.default_rng(key).choice(self.usual_controls, count, axis=1)
-            inputs[width : width + len(control)] = np.where(
-                np.isnan(control)[:, None], guesses, control[:, None]
-            )
+            inputs[width : width + len(control)] = np.where(np.isnan(control)[:, None], guesses, control[:, None])
         return inputs

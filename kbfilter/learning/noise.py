@@ -72,15 +72,11 @@ class ChannelNoise:
     @classmethod
     def fit(cls, residuals: Array, least: Array) -> "ChannelNoise":
         """`residuals` is (channel, row), NaN where missing; `least` (channel,) bounds each shape's detail."""
-        shapes = chain(
-            [fit_noise(r[None, np.isfinite(r)], floor) for r, floor in zip(residuals, least, strict=True)]
-        )
+        shapes = chain([fit_noise(r[None, np.isfinite(r)], floor) for r, floor in zip(residuals, least, strict=True)])
         independent = cls(shapes, None)
         channels = np.arange(len(residuals))
         scores = independent.normal_scores.take(independent.cells(np.nan_to_num(residuals), channels))
-        return cls(
-            shapes, _correlation(np.where(np.isfinite(residuals), scores, 0.0), np.isfinite(residuals))
-        )
+        return cls(shapes, _correlation(np.where(np.isfinite(residuals), scores, 0.0), np.isfinite(residuals)))
 
     @cached_property
     def log_densities(self) -> Array:

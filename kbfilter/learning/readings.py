@@ -27,6 +27,10 @@ class ReadingSensor:
         least = np.maximum(0.5 * digits / np.median(trend(states)[1], axis=1), 0.05)
         return cls(channels, trend, ChannelNoise.fit(residuals, least))
 
+    @property
+    def is_curved(self) -> bool:
+        return len(self.trend.centre.basis.centres) > 0
+
     def respond(self, points: Array) -> tuple[Array, ...]:
         centre, spread = self.trend(points)
         return centre, 1 / spread, np.log(spread)

@@ -59,9 +59,7 @@ class Basis:
     @cached_property
     def _constants(self) -> dict[int, tuple[Array, ...]]:
         squared = self.rates**2
-        exponents = np.c_[
-            -np.ones(len(self.centres)), -(self.centres**2) @ squared, 2 * self.centres * squared
-        ]
+        exponents = np.c_[-np.ones(len(self.centres)), -(self.centres**2) @ squared, 2 * self.centres * squared]
         parts = (self.shift[:, None], 1 / self.scale[:, None], squared, exponents)
         return {width: tuple(part.astype(f"f{width}") for part in parts) for width in (4, 8)}
 

@@ -73,13 +73,9 @@ class Design:
 
     def predict_held_out(self, coefficients: Array) -> Array:
         size = coefficients.shape[-1]
-        return np.concatenate(
-            [coefficients[k] @ self.features[:size, part] for k, part in enumerate(self.parts)], 1
-        )
+        return np.concatenate([coefficients[k] @ self.features[:size, part] for k, part in enumerate(self.parts)], 1)
 
-    def solve(
-        self, targets: Array, weights: Array, near: Array | None = None, search: bool = True
-    ) -> Solution:
+    def solve(self, targets: Array, weights: Array, near: Array | None = None, search: bool = True) -> Solution:
         """Fit `targets` (output, row) under `weights` of the same shape; weight 0 marks a missing cell.
 
         Outputs with equal weights share their algebra. `near` limits each search to the neighbours of
@@ -87,9 +83,7 @@ class Design:
         """
         outputs, size = len(targets), len(self.features)
         targets = np.where(weights > 0, targets, 0.0)
-        solution = Solution(
-            np.zeros((FOLDS + 1, outputs, size)), np.zeros(targets.shape), np.zeros(outputs, int)
-        )
+        solution = Solution(np.zeros((FOLDS + 1, outputs, size)), np.zeros(targets.shape), np.zeros(outputs, int))
         for group in equal_rows(weights):
             options = range(len(PATH)) if near is None else _around(near[group])
             found = self._solve_group(targets[group], weights[group[0]], options if search else AS_TUNED)

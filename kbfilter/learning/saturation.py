@@ -36,11 +36,13 @@ class SaturatingSensor:
 
     @classmethod
     def fit(cls, pairs: Pairs, channels: Array, angles: Array, ends: Array) -> "SaturatingSensor":
-        inside, flags = (
-            pairs._replace(observations=part.T) for part in _split(pairs.observations[channels].T, ends)
-        )
+        inside, flags = (pairs._replace(observations=part.T) for part in _split(pairs.observations[channels].T, ends))
         at_end, _ = CountSensor.fit(flags, np.flatnonzero(np.isfinite(ends)))
         return cls(channels, ends, ReadingSensor.fit(inside, np.arange(len(channels)), angles), at_end)
+
+    @property
+    def is_curved(self) -> bool:
+        return True
 
     def respond(self, points: Array) -> tuple[Any, Any]:
         return self.inside.respond(points), self.at_end.respond(points)
@@ -55,9 +57,7 @@ class SaturatingSensor:
         return self.inside.residuals(points, _split(observations[:, self.channels], self.ends)[0])
 
     def sample(self, points: Array, rng: np.random.Generator) -> Array:
-        readings = np.fmin(
-            np.fmax(self.inside.sample(points, rng), self.ends[0, :, None]), self.ends[1, :, None]
-        )
+        readings = np.fmin(np.fmax(self.inside.sample(points, rng), self.ends[0, :, None]), self.ends[1, :, None])
         for flag, is_at_end in zip(self.at_end.channels, self.at_end.sample(points, rng) > 0, strict=True):
             readings[flag % len(self.channels), is_at_end] = self.ends.flat[flag]
         return np.asarray(readings)

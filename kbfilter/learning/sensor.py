@@ -22,6 +22,10 @@ class Sensor(Protocol):
     @property
     def channels(self) -> Array: ...
 
+    @property
+    def is_curved(self) -> bool:
+        """Whether it was learned as a curve, which holds only near the training states."""
+
     def respond(self, points: Array) -> Any:
         """Whatever can be worked out from the atoms (coordinate, atom) alone."""
 
@@ -62,9 +66,7 @@ class SensorBank:
                 (pairs, readings, examples.observation_angles[readings]),
                 piled_ends(pairs.observations[readings]),
             )
-            parts.append(
-                SaturatingSensor.fit(*given, ends) if np.isfinite(ends).any() else ReadingSensor.fit(*given)
-            )
+            parts.append(SaturatingSensor.fit(*given, ends) if np.isfinite(ends).any() else ReadingSensor.fit(*given))
         return cls(tuple(parts), len(pairs.observations))
 
     def with_innovations(self, examples: Examples, innovations: Innovations) -> "SensorBank":
@@ -78,10 +80,7 @@ class SensorBank:
         return [part.respond(points) for part in self.parts]
 
     def log_likelihood(self, responses: list[Any], observations: Array, atoms: int) -> Array:
-        logs = [
-            part.log_likelihood(given, observations)
-            for part, given in zip(self.parts, responses, strict=True)
-        ]
+        logs = [part.log_likelihood(given, observations) for part, given in zip(self.parts, responses, strict=True)]
         return sum(logs[1:], logs[0]) if logs else np.zeros((len(observations), atoms), np.float32)
 
     def sample(self, points: Array, rng: np.random.Generator) -> Array:
@@ -98,7 +97,5 @@ def useful_channels(observations: Array) -> Array:
     """The rows of `observations` (channel, row) that vary, and are not copies of an earlier one."""
     known = np.ma.masked_invalid(observations)
     varies = (known.max(1) > known.min(1)).filled(False) & (known.count(1) >= LEAST_READINGS)
-    firsts = np.array(
-        [group[0] for group in equal_rows(np.nan_to_num(observations, nan=np.inf).round(5) + 0.0)], int
-    )
+    firsts = np.array([group[0] for group in equal_rows(np.nan_to_num(observations, nan=np.inf).round(5) + 0.0)], int)
     return np.asarray(firsts[varies[firsts]])

@@ -25,9 +25,7 @@ DOUBT = 3.0  # a regression's error repeats at every visit to a place, so it cou
 class Trend:
     """Away from the data the spread grows, by the regression's own uncertainty."""
 
-    centre: (
-        Regression  # the targets; then, where it is curved, the probes of its error and the sum of its bumps
-    )
+    centre: Regression  # the targets; then, where it is curved, the probes of its error and the sum of its bumps
     log_spread: Regression | None  # None where the spread is constant
     spread_range: Array  # (2, output, 1), so that it is never extrapolated
     angles: Array  # (output,) regressed as a cosine and a sine
@@ -165,14 +163,10 @@ def _fit_spread(mean_design: Design, errors: Array, kinds: int) -> tuple[Regress
 
     def working(logs: Array, freedom: Array) -> Array:
         squares = (errors * np.exp(-logs)) ** 2
-        return np.asarray(
-            logs + ((freedom + 1) * squares / (freedom + squares) - 1) * (freedom + 3) / (2 * freedom)
-        )
+        return np.asarray(logs + ((freedom + 1) * squares / (freedom + squares) - 1) * (freedom + 3) / (2 * freedom))
 
     start = np.log(abs(errors) + 0.1 * constant) + 0.45
-    design = tune_design(
-        mean_design.inputs, mean_design.basis.angles, mean_design.folds, start, SPREAD_RANK, kinds
-    )
+    design = tune_design(mean_design.inputs, mean_design.basis.angles, mean_design.folds, start, SPREAD_RANK, kinds)
     fit = design.solve(start, present.astype(float))
     least = np.log(np.maximum(0.02 * constant, LEAST_SPREAD))
     most = np.log(np.nan_to_num(abs(errors)).max(1, keepdims=True) + constant)
@@ -184,7 +178,7 @@ def _fit_spread(mean_design: Design, errors: Array, kinds: int) -> tuple[Regress
     freedom, scale = _student(errors * np.exp(-logs))
     logs += np.log(scale)
     gains = np.nansum(_student_score(errors * np.exp(-logs), freedom) - logs - plain_score, axis=1)
-    varies = gains > np.maximum(WORTHWHILE_NATS, 0.004 * present.sum(1))
+    varies = gains > np.maximum(WORTHWHILE_NATS + len(design.basis.rates), 0.004 * present.sum(1))
     # Clutter fits no Student's t, and can pass for a changing spread until its own shape is allowed for.
     for j in np.flatnonzero(varies & (freedom[:, 0] <= 1.5)):
         varies[j] = _free_score(errors[j], logs[j]) > _free_score(errors[j], plain[j]) + WORTHWHILE_NATS

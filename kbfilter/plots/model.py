@@ -40,10 +40,7 @@ class ModelPlots:
         drives = np.concatenate([self._schema.controls.read(run)[1:] for run in runs]).astype(np.float32)
         rows = self._some(before)
         drawn = np.array(
-            [
-                _draw(transition.predict(self._at(before[row]), drives[row], 1.0, int(row)), rng)
-                for row in rows
-            ]
+            [_draw(transition.predict(self._at(before[row]), drives[row], 1.0, int(row)), rng) for row in rows]
         )
         j = role.columns.position(state, "state")
         changes = [
@@ -65,23 +62,16 @@ class ModelPlots:
         """One observation `channel`, `against` one state."""
         role, rng = self._schema.observations, np.random.default_rng(0)
         runs = read_batch(states=states, observations=observations).runs
-        points, readings = (
-            np.concatenate([part.read(run) for run in runs]) for part in (self._schema.states, role)
-        )
+        points, readings = (np.concatenate([part.read(run) for run in runs]) for part in (self._schema.states, role))
         rows, j = self._some(points), role.columns.position(channel, "channel")
         drawn = np.array(
-            [
-                _draw(self._filter.update.observe(self._at(points[row]), rng), rng)[: role.space.size]
-                for row in rows
-            ]
+            [_draw(self._filter.update.observe(self._at(points[row]), rng), rng)[: role.space.size] for row in rows]
         )
         values = [role.space.restore(role.space.fold(part))[:, j] for part in (readings, drawn)]
         return self._compared(ax, points, rows, against, *values, _label(role, j))
 
     def _at(self, state: Array) -> Belief:
-        return self._filter.transition.start(
-            Belief(state[:, None].astype(np.float32), np.ones(1, np.float32))
-        )
+        return self._filter.transition.start(Belief(state[:, None].astype(np.float32), np.ones(1, np.float32)))
 
     @staticmethod
     def _some(points: Array) -> Array:

@@ -29,9 +29,7 @@ def figure_of(posterior: "Posterior", kind: str, truth: Any = None) -> Figure:
         plots.track(truth=truth, ax=figure.subplots())
     elif kind == "diagnostics":
         figure = _figure(10, 5)
-        plots.diagnostics(
-            figure.subplots(2 + ("surprise" in posterior.isel(time=[0]).diagnostics()), sharex=True)
-        )
+        plots.diagnostics(figure.subplots(2 + ("surprise" in posterior.isel(time=[0]).diagnostics()), sharex=True))
     else:
         count = min(len(posterior.states), MOST_PANELS)
         figure = _figure(10, 1.2 + 2.6 * count)
@@ -47,16 +45,13 @@ def report_page(title: str, model: str, report: xr.Dataset, posterior: "Posterio
     opening = posterior.isel(time=slice(REPORT_STEPS))
     sections = {
         "Model": f"<pre>{escape(model)}</pre>",
-        "Scores": "<p>Coverage is that of the 90% box. For the rest, lower is better.</p>"
-        + _table(report["scores"]),
+        "Scores": "<p>Coverage is that of the 90% box. For the rest, lower is better.</p>" + _table(report["scores"]),
         "By sequence": _table(report["sequence_scores"]),
         "Calibration": _image(checks, "Coverage of the boxes, and where the truth fell in each marginal"),
         "Start of the first sequence": _image(
             figure_of(opening, "density", truth[:REPORT_STEPS]), "The density over time"
         ),
-        "Its diagnostics": _image(
-            figure_of(opening, "diagnostics"), "Surprise, effective atoms and repaired mass"
-        ),
+        "Its diagnostics": _image(figure_of(opening, "diagnostics"), "Surprise, effective atoms and repaired mass"),
     }
     heading = escape(f"kbfilter on {title}")
     body = "\n".join(f"<h2>{name}</h2>\n{content}" for name, content in sections.items())

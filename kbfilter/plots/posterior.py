@@ -42,22 +42,16 @@ class PosteriorPlots:
         self._rows = evenly(len(posterior), MOST_STEPS)
         self._shown = posterior if len(posterior) <= MOST_STEPS else posterior.isel(time=self._rows)
 
-    def __call__(
-        self, state: State = 0, truth: Any = None, ci_prob: float = 0.9, ax: Axes | None = None
-    ) -> Axes:
+    def __call__(self, state: State = 0, truth: Any = None, ci_prob: float = 0.9, ax: Axes | None = None) -> Axes:
         return self.density(state, truth, ci_prob, ax)
 
-    def density(
-        self, state: State = 0, truth: Any = None, ci_prob: float = 0.9, ax: Axes | None = None
-    ) -> Axes:
+    def density(self, state: State = 0, truth: Any = None, ci_prob: float = 0.9, ax: Axes | None = None) -> Axes:
         """One state's density over time, with the MAP and that state's side of the joint credible box."""
         ax, j, times = axes_or_new(ax), self._position(state), self._times
         heights = self._shown.marginal(j).grid(300)
         ticks = heights[heights.dims[1]].to_numpy()
         peak = np.quantile(heights.max(heights.dims[1]), 0.8)
-        ax.pcolormesh(
-            times, ticks, heights.to_numpy().T, cmap=SHADES, norm=PowerNorm(0.6, 0, peak), rasterized=True
-        )
+        ax.pcolormesh(times, ticks, heights.to_numpy().T, cmap=SHADES, norm=PowerNorm(0.6, 0, peak), rasterized=True)
         is_short = len(times) <= 200
         for end, label in zip(
             self._shown.credible_box(ci_prob).to_numpy()[:, j].T, (f"{ci_prob:.0%} box", None), strict=True
@@ -70,9 +64,7 @@ class PosteriorPlots:
                 drawstyle="steps-mid",
                 label=label,
             )
-        ax.plot(
-            times, self._shown.map()[:, j], "o", color=ORANGE, markersize=4 if is_short else 1, label="MAP"
-        )
+        ax.plot(times, self._shown.map()[:, j], "o", color=ORANGE, markersize=4 if is_short else 1, label="MAP")
         if truth is not None:
             ax.plot(
                 times,
@@ -89,9 +81,7 @@ class PosteriorPlots:
         """Nested credible intervals about the median. For a forecast, `history` is the posterior before it."""
         ax, j = axes_or_new(ax), self._position(state)
         for plots, colour in ([] if history is None else [(history.plot, GREY)]) + [(self, BLUE)]:
-            levels = (
-                plots._shown.marginal(j).quantile([0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975]).to_numpy()[:, 0]
-            )
+            levels = plots._shown.marginal(j).quantile([0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975]).to_numpy()[:, 0]
             levels += plots._unwrapping(levels[:, 3], j)[:, None]
             for k, mass in enumerate(("95%", "80%", "50%")):
                 ax.fill_between(
@@ -152,11 +142,7 @@ class PosteriorPlots:
         """One step's marginals and pairs, on a square array of axes."""
         size, step = len(self._columns), self._whole.isel(time=[t])
         axes = grid_or_new(ax, size, size, 1.5 + 2.2 * size, 1 + 2.2 * size, sharex="col")
-        point = (
-            None
-            if truth is None
-            else [self._wrapped(value, j) for j, value in enumerate(self._truth(truth)[t])]
-        )
+        point = None if truth is None else [self._wrapped(value, j) for j, value in enumerate(self._truth(truth)[t])]
         for (row, column), panel in np.ndenumerate(axes):
             if column > row:
                 panel.set_axis_off()
@@ -166,9 +152,7 @@ class PosteriorPlots:
                 panel.fill_between(heights[heights.dims[0]], heights, color=BLUE, alpha=0.5)
                 panel.set_yticks([])
             else:
-                panel.pcolormesh(
-                    *self._mesh(step.marginal(column, row).grid(90)[0]), cmap=SHADES, rasterized=True
-                )
+                panel.pcolormesh(*self._mesh(step.marginal(column, row).grid(90)[0]), cmap=SHADES, rasterized=True)
             if point is not None:
                 panel.plot(
                     point[column],
@@ -178,9 +162,7 @@ class PosteriorPlots:
                     markersize=8,
                     clip_on=False,
                 )
-            panel.set(
-                xlabel=self._label(column) * (row == size - 1), ylabel=self._label(row) * (column == 0 != row)
-            )
+            panel.set(xlabel=self._label(column) * (row == size - 1), ylabel=self._label(row) * (column == 0 != row))
         return axes
 
     def diagnostics(self, ax: Any = None) -> np.ndarray:
@@ -229,15 +211,15 @@ class PosteriorPlots:
             marker.set_data(*([self._wrapped(path[k, j], j)] for j in pair))
             return [mesh, marker, ax.set_title(plain(f"time {times[k]}"))]
 
-        return FuncAnimation(ax.figure, draw, len(rows), interval=100)  # type: ignore[arg-type]
+        return FuncAnimation(ax.figure, draw, len(rows), interval=100)
 
     @property
     def _times(self) -> Array:
         times = self._shown.frame.axes["time"]
         if times.dtype.kind == "M":
-            return np.asarray(times.tz_localize(None))  # type: ignore[attr-defined]
+            return np.asarray(times.tz_localize(None))
         if times.dtype.kind == "m":
-            return np.asarray(times.total_seconds())  # type: ignore[attr-defined]
+            return np.asarray(times.total_seconds())
         return times.to_numpy() if times.dtype.kind in "iuf" and times.is_monotonic_increasing else self._rows
 
     def _position(self, state: State) -> int:
@@ -265,9 +247,7 @@ class PosteriorPlots:
     def _unbroken(self, values: Array, j: int) -> Array:
         """Wrapped, with a gap wherever a line would jump across the seam."""
         values = self._wrapped(values, j)
-        return np.where(
-            abs(np.diff(values, prepend=values[:1])) > (self._period(j) / 2 or np.inf), np.nan, values
-        )
+        return np.where(abs(np.diff(values, prepend=values[:1])) > (self._period(j) / 2 or np.inf), np.nan, values)
 
     def _unwrapping(self, values: Array, j: int) -> Array:
         return np.unwrap(values, period=self._period(j)) - values if self._period(j) else 0 * values
@@ -282,7 +262,7 @@ class PosteriorPlots:
     def _label_time(self, ax: Axes) -> None:
         ax.set_xlabel("time")
         if self._times.dtype.kind == "M":
-            ax.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))  # type: ignore[no-untyped-call]
+            ax.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))
 
     def _finished(self, ax: Axes, j: int) -> Axes:
         ax.set_ylabel(self._label(j))

@@ -18,7 +18,7 @@ SHADES = "Blues"
 
 
 def axes_or_new(ax: Axes | None, width: float = 9, height: float = 3.4) -> Axes:
-    return grid_or_new(ax, 1, 1, width, height).item()  # type: ignore[no-any-return]
+    return grid_or_new(ax, 1, 1, width, height).item()
 
 
 def grid_or_new(ax: Any, rows: int, columns: int, width: float, height: float, **sharing: Any) -> np.ndarray:
@@ -26,9 +26,7 @@ def grid_or_new(ax: Any, rows: int, columns: int, width: float, height: float, *
         return np.reshape(ax, (rows, columns))
     from matplotlib import pyplot
 
-    return pyplot.subplots(
-        rows, columns, figsize=(width, height), layout="constrained", squeeze=False, **sharing
-    )[1]
+    return pyplot.subplots(rows, columns, figsize=(width, height), layout="constrained", squeeze=False, **sharing)[1]
 
 
 def plain(text: object, unit: str = "") -> str:
@@ -37,6 +35,4 @@ def plain(text: object, unit: str = "") -> str:
 
 
 def legend_above(ax: Axes) -> None:
-    ax.legend(
-        loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False, fontsize="small", borderaxespad=0.1
-    )
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False, fontsize="small", borderaxespad=0.1)

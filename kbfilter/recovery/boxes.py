@@ -22,9 +22,7 @@ def cdf(chart: Chart, values: Array) -> tuple[Array, Array]:
     if np.isfinite(chart.low).any():
         below -= ndtr((chart.low[:, None, :, None] - means) / spreads)
     heights = np.exp(-0.5 * z.clip(-30, 30) ** 2) / (spreads * np.sqrt(2 * np.pi))
-    return np.einsum("tk,tkdv->tdv", images.weights, below), np.einsum(
-        "tk,tkdv->tdv", images.weights, heights
-    )
+    return np.einsum("tk,tkdv->tdv", images.weights, below), np.einsum("tk,tkdv->tdv", images.weights, heights)
 
 
 def marginal_charts(density: Density) -> list[Chart]:
@@ -74,9 +72,7 @@ def probability(density: Density, lower: Array, upper: Array) -> Array:
         middle = np.where(angles, lower, 0) / 2 + np.where(angles, upper, 0) / 2
     chart = density.chart_around(middle) if angles.any() else density.chart
     lower = np.maximum(lower, chart.low)
-    return _mass(
-        chart.images, lower, np.maximum(np.minimum(upper, chart.high), lower), 16 * GENZ_POINTS
-    ).clip(0, 1)
+    return _mass(chart.images, lower, np.maximum(np.minimum(upper, chart.high), lower), 16 * GENZ_POINTS).clip(0, 1)
 
 
 def _mass(mixture: Mixture, lower: Array, upper: Array, points: int) -> Array:
@@ -97,11 +93,7 @@ def _mass(mixture: Mixture, lower: Array, upper: Array, points: int) -> Array:
 def _genz(roots: Array, below: Array, above: Array, points: int) -> Array:
     """A Gaussian's mass in a box, one coordinate at a time given the ones before (Genz 1992)."""
     count, size = below.shape
-    uniforms = (
-        sobol(points * min(size - 1, 4), size - 1)
-        if size > 2
-        else (np.arange(points)[:, None] + 0.5) / points
-    )
+    uniforms = sobol(points * min(size - 1, 4), size - 1) if size > 2 else (np.arange(points)[:, None] + 0.5) / points
     normals, mass = np.empty((count, size - 1, len(uniforms))), np.ones((count, 1))
     for j in range(size):
         shift = (roots[:, j : j + 1, :j] @ normals[:, :j])[:, 0] if j else 0.0
@@ -117,9 +109,7 @@ def marginal_quantiles(density: Density, levels: Array) -> Array:
     size, found = density.space.size, []
     for rows in blocks(len(density), 4 * density.mixture.components * size * len(levels)):
         part = density[rows]
-        found.append(
-            quantiles(marginal_charts(part), np.broadcast_to(levels, (len(part), size, len(levels))))
-        )
+        found.append(quantiles(marginal_charts(part), np.broadcast_to(levels, (len(part), size, len(levels)))))
     return _reported(density, np.concatenate(found))
 
 
@@ -129,9 +119,7 @@ def marginal_cdf(density: Density, values: Array) -> Array:
     cuts = np.where(density.space.angles, np.hstack([chart.low for chart in charts]), 0)
     values = np.where(density.space.angles, cuts + np.nan_to_num(values - cuts, nan=np.nan) % TURN, values)
     pieces = np.split(values[..., None], len(charts), 1)
-    return np.hstack(
-        [cdf(chart, piece)[0][..., 0] for chart, piece in zip(charts, pieces, strict=True)]
-    ).clip(0, 1)
+    return np.hstack([cdf(chart, piece)[0][..., 0] for chart, piece in zip(charts, pieces, strict=True)]).clip(0, 1)
 
 
 def span(density: Density) -> tuple[Array, Array]:
@@ -139,17 +127,13 @@ def span(density: Density) -> tuple[Array, Array]:
     space, ends = density.space, marginal_quantiles(density, np.array([0.002, 0.998]))
     low, high = ends[..., 0].min(0), ends[..., 1].max(0)
     low, high = low - 0.05 * (high - low), high + 0.05 * (high - low)
-    return np.where(space.angles, -np.pi, low.clip(space.low)), np.where(
-        space.angles, np.pi, high.clip(max=space.high)
-    )
+    return np.where(space.angles, -np.pi, low.clip(space.low)), np.where(space.angles, np.pi, high.clip(max=space.high))
 
 
 def box(density: Density, mass: float, smallest: bool = False) -> tuple[Array, Array]:
     """Boxes (step, coordinate, 2) that hold `mass` jointly, and the mass that each was measured to hold."""
     size, boxes, masses = density.space.size, [], []
-    for rows in blocks(
-        len(density), PEELED_POINTS * size * 4 if smallest else density.mixture.components * size * 8
-    ):
+    for rows in blocks(len(density), PEELED_POINTS * size * 4 if smallest else density.mixture.components * size * 8):
         part = density[rows]
         found, held = _scaled_box(part, mass, np.full((len(part), size, 2), 0.5 / size))
         if smallest:
@@ -179,9 +163,7 @@ def _scaled_box(density: Density, mass: float, tails: Array) -> tuple[Array, Arr
     charts, images = marginal_charts(density), density.chart.images
     # The faces together cut off at most the sum of their tails, and at least the largest pair.
     least, most = np.full(len(tails), 1 - mass), (1 - mass) / tails.sum(2).max(1)
-    scale = (
-        most * (1 - mass ** (1 / density.space.size)) / (1 - mass) if density.space.size > 1 else least.copy()
-    )
+    scale = most * (1 - mass ** (1 / density.space.size)) / (1 - mass) if density.space.size > 1 else least.copy()
     scale = scale.clip(least, most)
     ends, masses, rows = np.empty(tails.shape), np.empty(len(tails)), np.arange(len(tails))
     for attempt in range(30):
@@ -224,9 +206,7 @@ def _peeled_tails(density: Density, mass: float) -> Array:
         counted = np.take_along_axis(inside[:, None], order, 2)
         lost = counted.cumsum(2) - counted
         budget = (spare - (~inside).sum(1))[:, None, None]
-        is_allowed = (
-            counted & (lost <= budget) & (lost >= np.minimum(spare / PEELS / size, budget - 1).clip(1))
-        )
+        is_allowed = counted & (lost <= budget) & (lost >= np.minimum(spare / PEELS / size, budget - 1).clip(1))
         shed = -np.log1p(-((ranked - edges) / (widths + 1e-300)).clip(0, 1 - 1e-12))
         worth = np.where(is_allowed, shed / np.maximum(lost, 1), 0).reshape(len(points), -1)
         face, reach = np.divmod(worth.argmax(1), PEELED_POINTS)

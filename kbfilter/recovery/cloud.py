@@ -60,16 +60,11 @@ class Cloud:
         """(step, coordinate), with the mean direction for any `angles`."""
         if angles is not None and angles.any():
             cosine, sine = (
-                replace(self, points=wave(self.points), weights=self.valid_weights).mean()
-                for wave in (np.cos, np.sin)
+                replace(self, points=wave(self.points), weights=self.valid_weights).mean() for wave in (np.cos, np.sin)
             )
             return np.where(angles, np.arctan2(sine, cosine), self.mean())
         weights = self.valid_weights
-        sums = (
-            weights @ self.points[0].T
-            if len(self.points) == 1
-            else (self.points @ weights[..., None])[..., 0]
-        )
+        sums = weights @ self.points[0].T if len(self.points) == 1 else (self.points @ weights[..., None])[..., 0]
         return np.asarray(sums / weights.sum(1, keepdims=True), float)
 
     def recover(self, space: Space, most_components: int, most_atoms: int | None = None) -> Mixture:
@@ -79,9 +74,7 @@ class Cloud:
         points, weights = thin(self.points, self.valid_weights, most_atoms or usual_atoms)
         if not space.is_flat:
             points = _unfolded(points, weights, space)
-        pooled = pool_atoms(
-            points, weights, blur=blur, fallback=fallback, sharpness=sharpness, most=most_components
-        )
+        pooled = pool_atoms(points, weights, blur=blur, fallback=fallback, sharpness=sharpness, most=most_components)
         drift = np.where(space.is_folded, 0, self.mean() - pooled.mean())  # thinning must not move the mean
         return replace(pooled, means=pooled.means + drift[:, None])
 
@@ -97,9 +90,7 @@ def _unfolded(points: Array, weights: Array, space: Space) -> Array:
         if space.angles[j]:
             middle = np.angle((np.exp(1j * values) * weights).sum(1, keepdims=True))
             values, low, high = middle + wrap(values - middle), middle - np.pi, middle + np.pi
-        spread = np.sqrt(
-            (weights * (values - (weights * values).sum(1, keepdims=True)) ** 2).sum(1, keepdims=True)
-        )
+        spread = np.sqrt((weights * (values - (weights * values).sum(1, keepdims=True)) ** 2).sum(1, keepdims=True))
         is_low = values - low < high - values
         edge = np.where(is_low, low, high)
         across = values + np.where(is_low, TURN, -TURN) if space.angles[j] else 2 * edge - values

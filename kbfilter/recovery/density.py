@@ -50,17 +50,13 @@ class Density:
             return self.unfolded
         widest = np.where(self.space.angles, TURN, self.space.high - self.space.low) / 2
         shrink = np.minimum(widest / self.unfolded.spreads, 1)
-        return replace(
-            self.unfolded, covariances=self.unfolded.covariances * shrink[..., None] * shrink[..., None, :]
-        )
+        return replace(self.unfolded, covariances=self.unfolded.covariances * shrink[..., None] * shrink[..., None, :])
 
     @cached_property
     def resultant(self) -> Array:
         """E exp(i x) (step, coordinate). Its angle is the mean direction; it is short where there is none."""
         mixture = self.mixture
-        return np.asarray(
-            np.einsum("tk,tkd->td", mixture.weights, np.exp(1j * mixture.means - mixture.spreads**2 / 2))
-        )
+        return np.asarray(np.einsum("tk,tkd->td", mixture.weights, np.exp(1j * mixture.means - mixture.spreads**2 / 2)))
 
     @cached_property
     def chart(self) -> Chart:
@@ -78,9 +74,7 @@ class Density:
         if space.angles.any():
             images = replace(
                 images,
-                means=np.where(
-                    space.angles, middle[:, None] + wrap(images.means - middle[:, None]), images.means
-                ),
+                means=np.where(space.angles, middle[:, None] + wrap(images.means - middle[:, None]), images.means),
             )
         for j in np.flatnonzero(space.is_folded):
             mirrors = [_image(images, j, sign, shift, low, high) for sign, shift in _mirrors(space, j)]
@@ -99,9 +93,7 @@ class Density:
                 if space.angles.any():
                     at = np.where(
                         space.angles,
-                        chart.low[rows, None].clip(-9)
-                        + np.pi
-                        + wrap(at - chart.low[rows, None].clip(-9) - np.pi),
+                        chart.low[rows, None].clip(-9) + np.pi + wrap(at - chart.low[rows, None].clip(-9) - np.pi),
                         at,
                     )
                 logs[rows, some] = images.log_density(at)

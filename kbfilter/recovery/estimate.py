@@ -36,11 +36,7 @@ class Region:
         kept = scattered(len(states), 2000)
         states, folds = states[kept], folds[kept]
         lifted = lift(states.T, angles).T
-        gaps = [
-            KDTree(lifted[folds != k]).query(lifted[folds == k])[0]
-            for k in np.unique(folds)
-            if (folds != k).any()
-        ]
+        gaps = [KDTree(lifted[folds != k]).query(lifted[folds == k])[0] for k in np.unique(folds) if (folds != k).any()]
         reach = max(float(np.quantile(np.concatenate(gaps), 0.99)) if gaps else 0.0, 0.25)
         covariance = np.atleast_2d(np.cov(states.T)) + 1e-10 * np.eye(len(angles))
         return cls(states, angles, covariance, min(1.5 * reach, np.sqrt(len(angles))))
@@ -48,9 +44,7 @@ class Region:
     def mass_outside(self, mixture: Mixture) -> Array:
         used = mixture.weights > 1e-4
         distances = self._tree.query(lift(mixture.means[used].T, self.angles).T)[0]
-        return np.bincount(
-            np.nonzero(used)[0], mixture.weights[used] * (distances > self.reach), len(mixture)
-        )
+        return np.bincount(np.nonzero(used)[0], mixture.weights[used] * (distances > self.reach), len(mixture))
 
     @cached_property
     def _tree(self) -> KDTree:
@@ -78,16 +72,12 @@ class Widening:
     def variants(self, member: int, mixture: Mixture, covariance: Array) -> list[Mixture]:
         """Those with a share. None of them moves the mean."""
         wanted = self.shares[member] > 0
-        variants = [
-            replace(mixture, covariances=mixture.covariances * width**2) for width in self.widths[wanted[:-1]]
-        ]
+        variants = [replace(mixture, covariances=mixture.covariances * width**2) for width in self.widths[wanted[:-1]]]
         return [*variants, broadened(mixture, covariance)] if wanted[-1] else variants
 
     def apply(self, mixtures: Sequence[Mixture], member_shares: Array, covariance: Array) -> Mixture:
         """Blend the members' densities, whose shares are (step or 1, member)."""
-        variants = [
-            one for k, mixture in enumerate(mixtures) for one in self.variants(k, mixture, covariance)
-        ]
+        variants = [one for k, mixture in enumerate(mixtures) for one in self.variants(k, mixture, covariance)]
         return blend(variants, (member_shares[:, :, None] * self.shares)[:, self.shares > 0])
 
 
@@ -131,9 +121,7 @@ class Pending:
     def plain(cls, cloud: Cloud, space: Space) -> "Pending":
         """One cloud, recovered as it is."""
         steps = len(cloud)
-        return cls(
-            (cloud,), np.ones((steps, 1)), Widening(WIDTHS, AS_IS[None]), np.zeros(steps), space, None, {}
-        )
+        return cls((cloud,), np.ones((steps, 1)), Widening(WIDTHS, AS_IS[None]), np.zeros(steps), space, None, {})
 
     def __len__(self) -> int:
         return len(self.shares)
@@ -141,9 +129,7 @@ class Pending:
     def __getitem__(self, steps: Array) -> "Pending":
         recorded = {name: values[steps] for name, values in self.recorded.items()}
         clouds = tuple(cloud[steps] for cloud in self.clouds)
-        part = replace(
-            self, clouds=clouds, shares=self.shares[steps], lost=self.lost[steps], recorded=recorded
-        )
+        part = replace(self, clouds=clouds, shares=self.shares[steps], lost=self.lost[steps], recorded=recorded)
         if "mixture" in self.__dict__ or len(steps) > len(self):
             part.__dict__["mixture"] = self.mixture[steps]
         return part
@@ -180,17 +166,14 @@ class Pending:
 
     def embeddings(self) -> tuple[Array, Array]:
         """Every member's atoms (step, coordinate, atom) with their weights, signs and all."""
-        points = [
-            np.broadcast_to(cloud.points, (len(self), *cloud.points.shape[1:])) for cloud in self.clouds
-        ]
+        points = [np.broadcast_to(cloud.points, (len(self), *cloud.points.shape[1:])) for cloud in self.clouds]
         weights = [cloud.weights * self.shares[:, [k]] for k, cloud in enumerate(self.clouds)]
         return np.concatenate(points, 2), np.concatenate(weights, 1)
 
     def stored(self) -> Stored:
         count = stored_sizes(self.space.size)[1]
         thinned = [
-            thin(*self[rows].embeddings(), count)
-            for rows in np.array_split(np.arange(len(self)), 1 + len(self) // 256)
+            thin(*self[rows].embeddings(), count) for rows in np.array_split(np.arange(len(self)), 1 + len(self) // 256)
         ]
         atoms, weights = (np.concatenate(column, dtype=np.float32) for column in zip(*thinned, strict=True))
         return Stored(self.mixture, atoms, weights, self.diagnostics)

@@ -20,9 +20,7 @@ def climb(chart: Chart, starts: Array, tolerance: float, most_steps: int) -> Arr
     points, rows = starts.copy(), np.arange(len(starts))
     for _ in range(most_steps if len(starts) else 0):
         terms = images[rows].log_terms(points[rows])
-        pull = (np.exp(terms - terms.max(1, keepdims=True)).mT @ pulls[rows]).reshape(
-            len(rows), -1, size, size + 1
-        )
+        pull = (np.exp(terms - terms.max(1, keepdims=True)).mT @ pulls[rows]).reshape(len(rows), -1, size, size + 1)
         moved = np.linalg.solve(pull[..., :size], pull[..., size:])[..., 0].clip(
             chart.low[rows, None], chart.high[rows, None]
         )
@@ -60,10 +58,7 @@ def modes(density: Density) -> tuple[Array, Array]:
 
     A mode's mass is that of the components whose means climb to it.
     """
-    found = [
-        _modes(density[rows])
-        for rows in blocks(len(density), density.mixture.components**3 * density.space.size)
-    ]
+    found = [_modes(density[rows]) for rows in blocks(len(density), density.mixture.components**3 * density.space.size)]
     count = max(masses.shape[1] for _, masses in found)
     places = np.concatenate([pad_to(places, count, 1, np.nan) for places, _ in found])
     return places, np.concatenate([pad_to(masses, count, 1, 0.0) for _, masses in found])
@@ -78,9 +73,7 @@ def _modes(density: Density) -> tuple[Array, Array]:
     gaps, is_joined = space.difference(tops[:, None], tops[:, :, None]), np.ones((steps, count, count), bool)
     for fraction in (0.1, 0.3, 0.5, 0.7, 0.9):
         between = density.log_density((tops[:, :, None] + fraction * gaps).reshape(steps, -1, space.size))
-        is_joined &= (
-            between.reshape(steps, count, count) > np.minimum(heights[:, None], heights[:, :, None]) - 0.02
-        )
+        is_joined &= between.reshape(steps, count, count) > np.minimum(heights[:, None], heights[:, :, None]) - 0.02
     leader = np.where(is_joined & (weights > 0)[:, None], heights[:, None], -np.inf).argmax(2)
     for _ in range(4):
         leader = np.take_along_axis(leader, leader, 1)
@@ -95,9 +88,7 @@ def _component_means(density: Density) -> Array:
     chart, angles = density.chart, density.space.angles
     cut = np.where(angles, chart.low, 0)[:, None]
     means = density.mixture.means
-    return np.where(angles, cut + (means - cut) % (2 * np.pi), means).clip(
-        chart.low[:, None], chart.high[:, None]
-    )
+    return np.where(angles, cut + (means - cut) % (2 * np.pi), means).clip(chart.low[:, None], chart.high[:, None])
 
 
 def log_level(density: Density, mass: float) -> Array:

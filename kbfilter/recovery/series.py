@@ -24,8 +24,7 @@ class Series:
     @cached_property
     def diagnostics(self) -> dict[str, Array]:
         return {
-            name: np.concatenate([part.diagnostics[name] for part in self.parts])
-            for name in self.parts[0].diagnostics
+            name: np.concatenate([part.diagnostics[name] for part in self.parts]) for name in self.parts[0].diagnostics
         }
 
     def mean(self) -> Array:
@@ -37,12 +36,8 @@ class Series:
     def take(self, steps: Array) -> "Series":
         ends = np.cumsum([len(part) for part in self.parts])
         owners = ends.searchsorted(steps, side="right")
-        runs = [
-            run for run in np.split(np.arange(len(steps)), np.flatnonzero(np.diff(owners)) + 1) if len(run)
-        ]
-        parts = [
-            self.parts[k][steps[run] - ends[k] + len(self.parts[k])] for run in runs for k in [owners[run[0]]]
-        ]
+        runs = [run for run in np.split(np.arange(len(steps)), np.flatnonzero(np.diff(owners)) + 1) if len(run)]
+        parts = [self.parts[k][steps[run] - ends[k] + len(self.parts[k])] for run in runs for k in [owners[run[0]]]]
         return Series(parts or [self.parts[0][steps]], self.space)
 
     def stored(self) -> Stored:

@@ -17,6 +17,7 @@ import xarray as xr
 
 from kbfilter import __version__
 from kbfilter.core.errors import InputError
+from kbfilter.storage.seals import require_unbroken, seal
 
 FORMAT_VERSION = 1
 KINDS = ("model", "tracker", "posterior")
@@ -41,9 +42,7 @@ def require_writable(path: Path) -> None:
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
     is_store = (
-        path.suffix == ".zarr"
-        and path.is_dir()
-        and any((path / name).exists() for name in ("zarr.json", ".zgroup"))
+        path.suffix == ".zarr" and path.is_dir() and any((path / name).exists() for name in ("zarr.json", ".zgroup"))
     )
     if path.exists() and not (path.is_file() or is_store):
         raise InputError(f"cannot write {path}: something that is not a result is there")
@@ -75,6 +74,8 @@ def write(path: PathLike, pieces: Iterable[xr.Dataset]) -> None:
         writer = {".zarr": _write_zarr, ".csv": _write_csv}.get(fresh.suffix.lower(), _write_netcdf)
         for number, piece in enumerate(pieces):
             writer(fresh, piece.drop_encoding(), number == 0)
+        if writer is _write_netcdf:
+            seal(fresh)
 
 
 def _time_encoding(piece: xr.Dataset) -> dict[str, dict[str, Any]]:
@@ -90,12 +91,8 @@ def _chunked(piece: xr.Dataset, key: str) -> dict[Any, dict[str, Any]]:
     encoding: dict[Any, dict[str, Any]] = {}
     for name, variable in piece.variables.items():
         if "time" in variable.dims and variable.size:
-            steps = max(
-                1, min(STEPS_PER_CHUNK, piece.sizes["time"], 2**21 * piece.sizes["time"] // variable.size)
-            )
-            encoding[name] = {
-                key: tuple(steps if dim == "time" else size for dim, size in variable.sizes.items())
-            }
+            steps = max(1, min(STEPS_PER_CHUNK, piece.sizes["time"], 2**21 * piece.sizes["time"] // variable.size))
+            encoding[name] = {key: tuple(steps if dim == "time" else size for dim, size in variable.sizes.items())}
     return encoding | {"time": encoding.get("time", {}) | pinned for pinned in _time_encoding(piece).values()}
 
 
@@ -104,9 +101,7 @@ def _write_netcdf(path: Path, piece: xr.Dataset, is_first: bool) -> None:
 
     if is_first:
         growing = ["time"] if "time" in piece.dims else []
-        piece.to_netcdf(
-            path, engine="h5netcdf", unlimited_dims=growing, encoding=_chunked(piece, "chunksizes")
-        )
+        piece.to_netcdf(path, engine="h5netcdf", unlimited_dims=growing, encoding=_chunked(piece, "chunksizes"))
         return
     with h5netcdf.File(path, "a") as file:
         start = file.dimensions["time"].size
@@ -120,12 +115,10 @@ def _write_netcdf(path: Path, piece: xr.Dataset, is_first: bool) -> None:
 
 def _write_zarr(path: Path, piece: xr.Dataset, is_first: bool) -> None:
     # Text of any length, so that a longer label in a later piece is not cut short.
-    piece = piece.assign_coords(
-        {name: c.astype(object) for name, c in piece.coords.items() if c.dtype.kind == "U"}
-    )
+    piece = piece.assign_coords({name: c.astype(object) for name, c in piece.coords.items() if c.dtype.kind == "U"})
     encoding = _time_encoding(piece) if piece.chunksizes else _chunked(piece, "chunks")
     options = {"encoding": encoding} if is_first else {"append_dim": "time"}
-    piece.to_zarr(path, consolidated=True, zarr_format=2, **options)  # type: ignore[call-overload]
+    piece.to_zarr(path, consolidated=True, zarr_format=2, **options)
 
 
 def _write_csv(path: Path, piece: xr.Dataset, is_first: bool) -> None:
@@ -139,9 +132,7 @@ def flat_table(summary: xr.Dataset) -> pd.DataFrame:
     table = {name: pd.Series(steps[name].broadcast_like(steps).to_numpy().ravel()) for name in labels}
     if zone := summary["time"].attrs.get("time_zone"):
         table["time"] = table["time"].dt.tz_localize("UTC").dt.tz_convert(zone)
-    table = {
-        name: column.map(_as_text) if column.dtype.kind == "O" else column for name, column in table.items()
-    }
+    table = {name: column.map(_as_text) if column.dtype.kind == "O" else column for name, column in table.items()}
     for name, variable in summary.data_vars.items():
         rest = [dim for dim in variable.dims if dim not in steps.dims]
         if set(rest) <= {"state", "state_other", "ci_bound"} and "time" in variable.dims:
@@ -160,11 +151,7 @@ def flat_table(summary: xr.Dataset) -> pd.DataFrame:
 
 
 def _as_text(label: Any) -> Any:
-    return (
-        f"'{label}"
-        if isinstance(label, str) and label.startswith(("=", "+", "-", "@", "\t", "\r"))
-        else label
-    )
+    return f"'{label}" if isinstance(label, str) and label.startswith(("=", "+", "-", "@", "\t", "\r")) else label
 
 
 @contextmanager
@@ -185,9 +172,9 @@ def reading(path: PathLike, what: str) -> Iterator[None]:
 def open_dataset(path: PathLike) -> xr.Dataset:
     if Path(path).is_dir():
         require_extra("zarr", "zarr", "Zarr")
-    with xr.open_dataset(
-        path, engine="zarr" if Path(path).is_dir() else "h5netcdf", decode_timedelta=True
-    ) as dataset:
+    else:
+        require_unbroken(Path(path))
+    with xr.open_dataset(path, engine="zarr" if Path(path).is_dir() else "h5netcdf", decode_timedelta=True) as dataset:
         return dataset.load()
 
 

@@ -44,7 +44,7 @@ def encode(root: Any, classes: Iterable[type], code: Mapping[str, Any]) -> xr.Da
             # The order in memory steers BLAS's rounding, so it is kept.
             order = "F" if value.flags.f_contiguous and not value.flags.c_contiguous else "C"
             parts = buffers.setdefault(value.dtype.name, [])
-            parts.append(value.ravel(order))  # type: ignore[arg-type]
+            parts.append(value.ravel(order))
             return {
                 "array": value.dtype.name,
                 "start": sum(map(len, parts[:-1])),
@@ -60,9 +60,7 @@ def encode(root: Any, classes: Iterable[type], code: Mapping[str, Any]) -> xr.Da
         }
 
     tree = json.dumps({"root": visit(root), "nodes": nodes}).encode()
-    packed = {name: np.concatenate(parts) for name, parts in buffers.items()} | {
-        "tree": np.frombuffer(tree, np.uint8)
-    }
+    packed = {name: np.concatenate(parts) for name, parts in buffers.items()} | {"tree": np.frombuffer(tree, np.uint8)}
     dataset = xr.Dataset({name: (f"{name}_index", values) for name, values in packed.items() if len(values)})
     return dataset.assign_attrs(checksum=checksum(dataset))
 
@@ -101,9 +99,7 @@ def decode(dataset: xr.Dataset, classes: Iterable[type], code: Mapping[str, Any]
             )
             built.append(flat.reshape(node["shape"], order=node["order"]).copy("K"))
         else:
-            built.append(
-                allowed[node["class"]](**{name: visit(item) for name, item in node["fields"].items()})
-            )
+            built.append(allowed[node["class"]](**{name: visit(item) for name, item in node["fields"].items()}))
     return visit(tree["root"])
 
 

@@ -33,9 +33,7 @@ def to_variables(stored: Stored, space: Space, frame: Frame) -> xr.Dataset:
         "atom_weight": frame.label(stored.atom_weights, "atom"),
         "atom_point": frame.label(stored.atoms, "state", "atom"),
     }
-    dataset = xr.Dataset(variables).assign(
-        {name: ("state", getattr(space, part)) for part, name in SPACE.items()}
-    )
+    dataset = xr.Dataset(variables).assign({name: ("state", getattr(space, part)) for part, name in SPACE.items()})
     return dataset.assign_attrs(columns=json.dumps(asdict(frame.columns)))
 
 
@@ -50,17 +48,13 @@ def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
     mixture = Mixture(flat("component_weight"), flat("component_mean"), flat("component_cov")).trimmed()
     space = Space(**{part: dataset[name].to_numpy() for part, name in SPACE.items()})
     is_valid = (
-        np.allclose(mixture.weights.sum(1), 1)
-        and np.isfinite(mixture.means).all()
-        and np.isfinite(mixture.roots).all()
+        np.allclose(mixture.weights.sum(1), 1) and np.isfinite(mixture.means).all() and np.isfinite(mixture.roots).all()
     )
     if not (is_valid and (space.scale > 0).all() and np.isfinite(space.centre + space.scale).all()):
         raise ValueError("its densities are not valid")
     diagnostics = {name: flat(name) for name in DIAGNOSTICS if name in dataset}
     described = json.loads(dataset.attrs["columns"])
-    columns = Columns(
-        **{key: tuple(value) if isinstance(value, list) else value for key, value in described.items()}
-    )  # type: ignore[arg-type]
+    columns = Columns(**{key: tuple(value) if isinstance(value, list) else value for key, value in described.items()})
     return (
         Stored(mixture, flat("atom_point"), flat("atom_weight"), diagnostics),
         space,

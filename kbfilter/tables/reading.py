@@ -12,19 +12,13 @@ from kbfilter.tables.sheet import Notation, Sheet
 from kbfilter.tables.text import SAMPLE_LINES, header_row, named, read_text
 
 
-def read_table(
-    path: files.PathLike, *, decimal: str | None = None, date_format: str | None = None
-) -> pd.DataFrame:
+def read_table(path: files.PathLike, *, decimal: str | None = None, date_format: str | None = None) -> pd.DataFrame:
     """Read CSV, TSV, netCDF, Parquet or xlsx, with numbers as numbers and a `time` column as times.
 
     `decimal` and `date_format` are needed only where the file is ambiguous, and the error then says so.
     """
     sheet = open_sheet(path, Notation(decimal, date_format))
-    roles = {
-        sheet.names[k]: role
-        for role in ("time", "sequence")
-        if (k := find_name(role, sheet.names)) is not None
-    }
+    roles = {sheet.names[k]: role for role in ("time", "sequence") if (k := find_name(role, sheet.names)) is not None}
     if "time" not in roles.values():
         sheet.require_no_gaps()
 
@@ -33,9 +27,7 @@ def read_table(
             return sheet.times(name) if roles[name] == "time" else sheet.labels(name)
         return sheet.numbers(name) if sheet.is_mostly_numbers(name) else sheet.cells[name]
 
-    return pd.DataFrame({roles.get(name, name): converted(name) for name in sheet.names}).reset_index(
-        drop=True
-    )
+    return pd.DataFrame({roles.get(name, name): converted(name) for name in sheet.names}).reset_index(drop=True)
 
 
 def open_sheet(path: files.PathLike, notation: Notation) -> Sheet:
@@ -64,9 +56,7 @@ def _flattened(dataset: xr.Dataset, source: str) -> pd.DataFrame:
     """A variable with further dimensions becomes one column for each of their labels."""
     if "kbfilter_kind" in dataset.attrs or not dataset.dims:
         raise InputError(f"{source} is not a table of data")
-    along = [dim for dim in ("track", "sequence", "time") if dim in dataset.dims] or [
-        next(iter(dataset.dims))
-    ]
+    along = [dim for dim in ("track", "sequence", "time") if dim in dataset.dims] or [next(iter(dataset.dims))]
     columns = {}
     for name, variable in dataset.data_vars.items():
         if along[-1] in variable.dims:
@@ -76,9 +66,7 @@ def _flattened(dataset: xr.Dataset, source: str) -> pd.DataFrame:
                 label = "_".join(map(str, (name, *(part["_column"].item() if rest else ()))))
                 columns[label] = part.variable
     coords = {
-        name: coord.variable
-        for name, coord in dataset.coords.items()
-        if coord.dims and set(coord.dims) <= set(along)
+        name: coord.variable for name, coord in dataset.coords.items() if coord.dims and set(coord.dims) <= set(along)
     }
     table = xr.Dataset(columns, coords).to_dataframe(along).reset_index()
     return table if "sequence" in table else table.rename(columns={"track": "sequence"})

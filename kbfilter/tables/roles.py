@@ -24,9 +24,7 @@ def match(sheet: Sheet, patterns: Sequence[str], required: bool = True) -> list[
     """Each pattern is a name, a list with commas, or has * and ?. Letter case does not matter."""
     found: list[str] = []
     for given in patterns:
-        for pattern in (
-            [given] if find_name(given, sheet.names) is not None else map(str.strip, given.split(","))
-        ):
+        for pattern in [given] if find_name(given, sheet.names) is not None else map(str.strip, given.split(",")):
             position = find_name(pattern, sheet.names)
             alike = [name for name in sheet.names if fnmatchcase(name.casefold(), pattern.casefold())]
             if required and position is None and not alike:
@@ -58,9 +56,7 @@ def split(
         if names
     }
     groups = (
-        {None: slice(None)}
-        if sequence is None
-        else sheet.cells.groupby(sheet.labels(sequence), sort=False).indices
+        {None: slice(None)} if sequence is None else sheet.cells.groupby(sheet.labels(sequence), sort=False).indices
     )
     runs = []
     for label, rows in groups.items():

@@ -34,12 +34,8 @@ class Sheet:
 
     def __post_init__(self) -> None:
         if len(repeated := self.cells.columns[self.cells.columns.duplicated()]):
-            position = list(self.cells.columns).index(
-                repeated[0], list(self.cells.columns).index(repeated[0]) + 1
-            )
-            raise InputError(
-                f"{self.source}, header line, column {position + 1}: {repeated[0]!r} is there twice"
-            )
+            position = list(self.cells.columns).index(repeated[0], list(self.cells.columns).index(repeated[0]) + 1)
+            raise InputError(f"{self.source}, header line, column {position + 1}: {repeated[0]!r} is there twice")
 
     @property
     def names(self) -> list[str]:
@@ -125,8 +121,7 @@ class Sheet:
                 if "" in layouts and (short := re.match(r"\d{1,2}([-./])\d{1,2}\1\d\d\b", first)):
                     longer = f"{first[: short.end() - 2]}20{first[short.end() - 2 :]}"
                     layouts = [
-                        (guess_datetime_format(longer, dayfirst=order) or "").replace("%Y", "%y")
-                        for order in orders
+                        (guess_datetime_format(longer, dayfirst=order) or "").replace("%Y", "%y") for order in orders
                     ]
             try:
                 readings = [
@@ -134,15 +129,11 @@ class Sheet:
                     for layout in layouts
                 ]
             except (ValueError, re.error) as error:
-                raise InputError(
-                    f"{self.source}, column {name}: the dates cannot be read ({error})"
-                ) from None
+                raise InputError(f"{self.source}, column {name}: the dates cannot be read ({error})") from None
         readings.sort(key=lambda dates: dates.isna().sum())
         if len(readings) > 1 and readings[0].isna().sum() == readings[1].isna().sum():
             same = (readings[0] == readings[1]) | readings[0].isna()
-            self._require(
-                name, same, "could be day first or month first; say which, as in --date-format %d/%m/%Y"
-            )
+            self._require(name, same, "could be day first or month first; say which, as in --date-format %d/%m/%Y")
         return readings[0]
 
     def _require(self, name: str, is_fine: "pd.Series[bool]", fault: str) -> None:
@@ -159,9 +150,7 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     votes = {".": 0, ",": 0}
     for cell in map(str.strip, cells):
         for mark, other in (".,", ",."):
-            ends_in_fraction = re.fullmatch(
-                rf"[-+−]?[\d{other}'\s]*{re.escape(mark)}\d+(?:[eE][-+]?\d+)?", cell
-            )
+            ends_in_fraction = re.fullmatch(rf"[-+−]?[\d{other}'\s]*{re.escape(mark)}\d+(?:[eE][-+]?\d+)?", cell)
             votes[mark] += bool(
                 ends_in_fraction and not re.fullmatch(GROUPED.format(re.escape(mark), re.escape(other)), cell)
             )

@@ -87,9 +87,7 @@ def header_row(rows: Sequence[Sequence[str]], source: str) -> int:
     cells = [[cell.strip() for cell in row if cell.strip().lower() not in NOTHING] for row in rows]
     words = [sum(not NUMBER.fullmatch(cell) for cell in row) for row in cells]
     if not any(words):
-        raise InputError(
-            f"{source} has no header row to name its columns" if any(cells) else f"{source} is empty"
-        )
+        raise InputError(f"{source} has no header row to name its columns" if any(cells) else f"{source} is empty")
     header = words.index(max(words))
     # Above a lone column, a title has as many words as the header, which is the last line before the numbers.
     below = [k for k in range(header + 1, len(cells)) if cells[k]]
@@ -109,6 +107,4 @@ def named(cells: pd.DataFrame, header: Sequence[str], source: str, notation: Not
     is_empty = cells.isna().all(axis=1)
     rows = cells[~is_empty]
     gaps = cells.index[is_empty]
-    return Sheet(
-        source, rows, notation, tuple(gaps[(gaps > rows.index.min()) & (gaps < rows.index.max())].tolist())
-    )
+    return Sheet(source, rows, notation, tuple(gaps[(gaps > rows.index.min()) & (gaps < rows.index.max())].tolist()))

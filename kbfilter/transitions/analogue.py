@@ -42,9 +42,7 @@ class Analogues:
         )
         states, controls = examples.states, examples.drives(later)
         metric = np.r_[np.ones(size), MEMORY_WEIGHT / (states[later, size:].std(0) + 1e-9)]
-        tables = (
-            np.ascontiguousarray(part.T, np.float32) for part in (states[later], states[later - 1], controls)
-        )
+        tables = (np.ascontiguousarray(part.T, np.float32) for part in (states[later], states[later - 1], controls))
         return cls(*tables, examples.state_angles, metric, neighbours, examples.folds[later])
 
     @property
@@ -53,9 +51,7 @@ class Analogues:
         return Grain(blur, 3 * blur, 1.0, 384)
 
     def start(self, prior: Belief | None = None) -> Belief:
-        return Belief(
-            self.atoms, self._usual if prior is None else onto_nearest(prior, self.atoms, self.angles)
-        )
+        return Belief(self.atoms, self._usual if prior is None else onto_nearest(prior, self.atoms, self.angles))
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         weights = self.matrix @ belief.weights
@@ -67,9 +63,7 @@ class Analogues:
             weights /= weights.sum()
         return Belief(self.atoms, weights)
 
-    def retrace(
-        self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
-    ) -> Array:
+    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         restarts = RESTART * self._usual
         ratio = later / (self.matrix @ before.weights + restarts + 1e-30)
         return np.asarray(before.weights * ((self._reversed @ ratio.T).T + (ratio @ restarts)[..., None]))
@@ -88,9 +82,7 @@ class Analogues:
         chances = np.exp(-3 * distances / (distances[:, -1:] + 1e-9))
         chances *= (1 - RESTART) / chances.sum(1, keepdims=True)
         sources = np.repeat(np.arange(count), neighbours)
-        return csr_array(
-            (chances.ravel().astype(np.float32), (allowed[found.ravel()], sources)), shape=(count, count)
-        )
+        return csr_array((chances.ravel().astype(np.float32), (allowed[found.ravel()], sources)), shape=(count, count))
 
     @cached_property
     def _reversed(self) -> csr_array:

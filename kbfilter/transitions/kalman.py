@@ -44,16 +44,10 @@ class KalmanSumRule:
         mean = mean / total if total > 1e-3 else self.start().latent[0]
         return Belief(belief.points, self.rule.atoms.expressed(mean), latent=(mean, covariance))
 
-    def retrace(
-        self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
-    ) -> Array:
+    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         """The Rauch-Tung-Striebel step, on features."""
         atoms, ahead = self.rule.atoms, predicted.latent[1]
-        matrix = (
-            self.rule.advance(control, elapsed) @ self._to_landmarks
-            if len(self.rule.drives)
-            else self._matrix
-        )
+        matrix = self.rule.advance(control, elapsed) @ self._to_landmarks if len(self.rule.drives) else self._matrix
         gaps = ((later - predicted.weights) @ atoms.own_features).T
         shift = before.latent[1] @ (matrix.T @ np.linalg.solve(ahead + 1e-6 * np.eye(len(ahead)), gaps))
         return np.asarray(before.weights + (atoms.smoother @ shift).T)

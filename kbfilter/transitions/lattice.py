@@ -61,13 +61,11 @@ class Lattice:
             return Belief(self.atoms, weights[:-1])
         return self.beyond.advance(belief, control, elapsed, row, RESTART)
 
-    def retrace(
-        self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
-    ) -> Array:
+    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         if before.points is self.atoms and predicted.points is self.atoms:
             return np.asarray(before.weights * ((later / predicted.weights) @ self.matrix[:, :-1].T))
         if predicted.points is self.atoms:
-            predicted = Belief(*predicted.latent[:3], latent=())
+            predicted = Belief(predicted.latent[0], predicted.latent[1], predicted.latent[2])
             later = self._taken_off(predicted, later)
         return self.beyond.retrace(before, predicted, later, control, elapsed)
 
@@ -82,12 +80,8 @@ class Lattice:
         residuals = ((atoms[:, None] - (atoms + centre)[..., None]) / spread[..., None]).astype(np.float32)
         chances = np.zeros(residuals.shape[1:], np.float32)
         for weight, mean, whitener in zip(noise.weights[0], noise.means[0], noise.whiteners[0], strict=True):
-            white = np.tensordot(
-                whitener.astype(np.float32), residuals - mean.astype(np.float32)[:, None, None], 1
-            )
-            chances += np.float32(weight * np.linalg.det(whitener)) * np.exp(
-                -0.5 * (white**2).sum(0).clip(max=60)
-            )
+            white = np.tensordot(whitener.astype(np.float32), residuals - mean.astype(np.float32)[:, None, None], 1)
+            chances += np.float32(weight * np.linalg.det(whitener)) * np.exp(-0.5 * (white**2).sum(0).clip(max=60))
         chances *= (self.spacing[:, None] / spread / np.sqrt(2 * np.pi)).prod(0)[:, None]
         kept = chances.sum(1, keepdims=True)
         chances = (1 - RESTART) * chances / kept + RESTART * self._usual

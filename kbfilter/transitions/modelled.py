@@ -33,9 +33,7 @@ class ModelSumRule:
         near = self._near(control, row) if len(control) else self._near_uncontrolled
         return self.atoms.believe(self.atoms.expressed(belief.weights @ near @ self.atoms.features.whitener))
 
-    def retrace(
-        self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
-    ) -> Array:
+    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         near, whitener = (
             self._near(control, 0) if len(control) else self._near_uncontrolled,
             self.atoms.features.whitener,
@@ -74,7 +72,7 @@ class HerdedSumRule(ModelSumRule):
         """For the smoother: from a few draws of every atom's move."""
         features = self.atoms.features
         moves = (self.motion.move(self.atoms.points, control, 1.0, key)[0] for key in range(DRAWS_EACH // 2))
-        return np.mean([features.kernel(moved.T, features.landmarks) for moved in moves], 0)  # type: ignore[no-any-return]
+        return np.mean([features.kernel(moved.T, features.landmarks) for moved in moves], 0)
 
 
 def herd(features: Array, weights: Array, count: int) -> Array:

@@ -62,9 +62,7 @@ class MovingAtoms:
         roots, order = np.sqrt(belief.weights), belief.points[0].argsort()
         parents = order.take(systematic_indices(roots.take(order), settled, (key >> 16 & 0xFFFF) / 0x10000))
         points = np.empty((len(belief.points), self.count), np.float32)
-        points[:, :settled], importance = self.motion.move(
-            belief.points.take(parents, 1), control, elapsed, key
-        )
+        points[:, :settled], importance = self.motion.move(belief.points.take(parents, 1), control, elapsed, key)
         first = row * (self.count - settled) % self.usual_states.shape[1]
         points[:, settled:] = self._scouts[:, first : first + self.count - settled]
         if not self.space.is_flat:
@@ -73,9 +71,7 @@ class MovingAtoms:
         points.clip(-FAR, FAR, out=points)
         return Belief(points, self._with_scouts(roots.take(parents) * importance, doubt), parents)
 
-    def retrace(
-        self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
-    ) -> Array:
+    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         """Kernel Bayes' rule backwards: an atom hands its weight to the parents of the atoms around it.
 
         It needs no transition density, so it serves simulators and states with memory too.
@@ -97,9 +93,7 @@ class MovingAtoms:
             [scaled, np.ones(self.count), squares]
         )
         near = np.exp(exponents.astype(np.float32).clip(-40, 0))
-        handed = (
-            (shares[:, chosen] / (near @ predicted.weights)).astype(np.float32) @ near * predicted.weights
-        )
+        handed = (shares[:, chosen] / (near @ predicted.weights)).astype(np.float32) @ near * predicted.weights
         lineage = csr_array(
             (np.ones(settled, np.float32), predicted.parents, np.arange(settled + 1)), (settled, self.count)
         )

@@ -32,40 +32,28 @@ class SumRule:
         return self.atoms.start(prior)
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
-        return self.atoms.believe(
-            self.atoms.expressed(self.advance(control, elapsed) @ (belief.weights @ self.near))
-        )
+        return self.atoms.believe(self.atoms.expressed(self.advance(control, elapsed) @ (belief.weights @ self.near)))
 
     def advance(self, control: Array, elapsed: float) -> Array:
         """The matrix from kernel values at the landmarks to the features of the next state."""
         if not len(self.drives):
             return self._advance
         drive = np.r_[control, np.log(elapsed)][: len(self.drives)]
-        return np.asarray(
-            self._advance * self._likeness(self.joint.landmarks[:, len(self.successors) :].T, drive)
-        )
+        return np.asarray(self._advance * self._likeness(self.joint.landmarks[:, len(self.successors) :].T, drive))
 
-    def retrace(
-        self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float
-    ) -> Array:
+    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         advance = self.advance(control, elapsed)
-        return self.atoms.retrace(
-            before, predicted, later, lambda function: self.near @ (advance.T @ function)
-        )
+        return self.atoms.retrace(before, predicted, later, lambda function: self.near @ (advance.T @ function))
 
     def without(self, fold: int) -> "SumRule":
         fewer = replace(self, atoms=self.atoms.without(fold))
-        fewer.__dict__.update(
-            {name: getattr(self, name) for name in ("near", "successor_features", "joint_features")}
-        )
+        fewer.__dict__.update({name: getattr(self, name) for name in ("near", "successor_features", "joint_features")})
         return fewer
 
     @cached_property
     def near(self) -> Array:
         """The state's kernel (atom, landmark)."""
-        return self.atoms.features.kernel(
-            self.atoms.points.T, self.joint.landmarks[:, : len(self.successors)]
-        )
+        return self.atoms.features.kernel(self.atoms.points.T, self.joint.landmarks[:, : len(self.successors)])
 
     @cached_property
     def successor_features(self) -> Array:

@@ -41,9 +41,7 @@ class KalmanDecoder:
     @classmethod
     def fit(cls, examples: Examples) -> "KalmanDecoder":
         states, rows = examples.states, examples.rows
-        known, later = (
-            chosen[scattered(len(chosen), MOST_ROWS)] for chosen in (examples.known, examples.arrivals)
-        )
+        known, later = (chosen[scattered(len(chosen), MOST_ROWS)] for chosen in (examples.known, examples.arrivals))
         prior = _second_moment(states[known] - states[known].mean(0))
         motion, errors = _affine(np.c_[states[later - 1], np.nan_to_num(rows.controls[later])], states[later])
         readings = rows.observations[known].astype(float)
@@ -85,9 +83,7 @@ class KalmanDecoder:
             covariance = np.linalg.solve(np.eye(size) + covariance @ information[t], covariance)
             mean = mean + covariance @ (evidence[t] - information[t] @ mean)
             means[t, 0], covariances[t, 0] = mean, covariance
-        return Mixture(
-            np.ones((len(rows), 1)), means, (covariances + covariances.mT) / 2 + JITTER**1.5 * np.eye(size)
-        )
+        return Mixture(np.ones((len(rows), 1)), means, (covariances + covariances.mT) / 2 + JITTER**1.5 * np.eye(size))
 
     def _evidence(self, readings: Array) -> tuple[Array, Array]:
         """Each row's Hᵀ R⁻¹ H and Hᵀ R⁻¹ y, on the channels present."""
@@ -97,9 +93,7 @@ class KalmanDecoder:
             seen = np.isfinite(readings[rows[0]])
             slopes = self.sensor[:size, seen].T
             gains = (
-                slopes / noise[seen, None]
-                if noise.ndim == 1
-                else np.linalg.solve(noise[np.ix_(seen, seen)], slopes)
+                slopes / noise[seen, None] if noise.ndim == 1 else np.linalg.solve(noise[np.ix_(seen, seen)], slopes)
             )
             information[rows], evidence[rows] = (
                 slopes.T @ gains,

@@ -31,21 +31,16 @@ class Clues:
         by_velocity = _explained(errors, examples.velocities[later]).sum()
         if isinstance(motion, LearnedMotion):
             surprises, surprises_before = (motion.residuals(examples, rows) for rows in (later, later - 1))
-            by_velocity += _explained(
-                surprises, np.c_[surprises_before, examples.velocities[later - 1]]
-            ).sum()
+            by_velocity += _explained(surprises, np.c_[surprises_before, examples.velocities[later - 1]]).sum()
             by_velocity += _explained(abs(surprises), abs(surprises_before)).sum()
         own = [
-            _explained(now[:, None], before[:, None])[0]
-            for now, before in zip(errors.T, errors_before.T, strict=True)
+            _explained(now[:, None], before[:, None])[0] for now, before in zip(errors.T, errors_before.T, strict=True)
         ]
         products = np.nan_to_num(_ranked(errors) * _ranked(errors_before))
         correlation = products.sum(0) / np.maximum((products != 0).sum(0), 1)
         is_clear = (np.array(own) > WORTHWHILE) & ~examples.counts & ~examples.observation_angles
         by_controls = _explained(errors, examples.rows.controls[later]).sum()
-        velocity, controls, persist = (
-            bool(gain > WORTHWHILE) for gain in (by_velocity, by_controls, sum(own))
-        )
+        velocity, controls, persist = (bool(gain > WORTHWHILE) for gain in (by_velocity, by_controls, sum(own)))
         return cls(velocity, controls, persist, correlation * is_clear)
 
     @property

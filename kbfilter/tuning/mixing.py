@@ -7,16 +7,21 @@ import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.inference.ensemble import Ensemble, Watch
-from kbfilter.inference.filtering import Filter
+from kbfilter.inference.filtering import Filter, Member
 from kbfilter.recovery import boxes
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import AS_IS, WIDTHS, Widening
+from kbfilter.transitions.lattice import Lattice
+from kbfilter.transitions.moving import MovingAtoms
 from kbfilter.tuning.stacking import stack
 from kbfilter.tuning.trials import Trial, Trials
+from kbfilter.updates.density import DensityUpdate
 
 GOOD_COVERAGE = (0.885, 0.935)  # of the 90% box
 COVERAGE_PRICE = 4.0  # nats a row, per unit of coverage outside that range
 STRETCH = 1.08
+EXPLORED = 0.04
+EXPLORING = np.r_[0.25 * (WIDTHS >= 2), 0.5]  # the variants that stand for having left the training region
 STANDBY = 1e-4
 
 
@@ -31,6 +36,8 @@ class Candidate:
 def mix(finalists: Sequence[Trial], trials: Trials) -> tuple[Ensemble, tuple[Candidate, ...]]:
     """The first finalist is preferred in a tie, and must be a `Filter`."""
     shares = stack(np.array([trial.densities for trial in finalists]), trials.is_hedged)
+    if not len(trials.runs.arrivals):
+        shares = np.outer(shares.sum(1), AS_IS)  # single updates say nothing about the width after many
     totals = shares.sum(1)
     filters = [k for k, trial in enumerate(finalists) if isinstance(trial.member, Filter)]
     lead = max(filters, key=lambda k: (totals[k], finalists[k].score))
@@ -48,15 +55,25 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
     examples = trials.examples
     present = np.isfinite(trials.runs.rows.observations[trials.sources]).sum(1)
     watch = Watch.fit(np.concatenate([trace.log_likelihood for trace in members[0].traces]), present)
+    widening = _covering(members, weights / weights.sum(), Widening(WIDTHS, shares / weights[:, None]))
+    is_tied = np.array([[_is_tied_to_training(trial.member)] for trial in members])
+    unexplored = is_tied * min(examples.unexplored, 0.5) * (examples.unexplored > EXPLORED)
     return Ensemble(
         tuple(trial.member for trial in members),
         weights / weights.sum(),
-        _covering(members, weights / weights.sum(), Widening(WIDTHS, shares / weights[:, None])),
+        replace(widening, shares=(1 - unexplored) * widening.shares + unexplored * EXPLORING),
         examples.space,
         trials.region,
         watch,
         np.log(examples.observation_space.scale),
     )
+
+
+def _is_tied_to_training(member: Member) -> bool:
+    """A linear or given sensor still works beyond the training states, provided that the atoms can go there."""
+    if not (isinstance(member, Filter) and isinstance(member.transition, MovingAtoms | Lattice)):
+        return True
+    return isinstance(member.update, DensityUpdate) and any(part.is_curved for part in member.update.sensor.parts)
 
 
 def _covering(members: Sequence[Trial], shares: Array, widening: Widening) -> Widening:

@@ -62,9 +62,7 @@ class Builder:
         for column, channel in zip(values.T, channels, strict=True):
             if (gaps := np.isnan(column)).any():
                 seen = np.isfinite(known[:, channel])
-                column[gaps] = known[seen, channel][
-                    KDTree(states[seen]).query(examples.states[self.sources[gaps]])[1]
-                ]
+                column[gaps] = known[seen, channel][KDTree(states[seen]).query(examples.states[self.sources[gaps]])[1]]
         return channels, values
 
     def first_guess(self, rule: PublishedRule) -> PublishedRule:
@@ -74,28 +72,17 @@ class Builder:
             "state_ridge": 4e-4,
             "observation_ridge": 1e-2,
         }
-        return replace(
-            rule, **{name: float(value) for name, value in guess.items() if getattr(rule, name) is None}
-        )  # type: ignore[arg-type]
+        return replace(rule, **{name: float(value) for name, value in guess.items() if getattr(rule, name) is None})
 
     def build(self, rule: PublishedRule) -> Filter:
-        assert (
-            rule.state_bandwidth
-            and rule.observation_bandwidth
-            and rule.state_ridge
-            and rule.observation_ridge
-        )
+        assert rule.state_bandwidth and rule.observation_bandwidth and rule.state_ridge and rule.observation_ridge
         examples, (channels, values) = self.examples, self.readings
         states = examples.states[self.sources]
         kernel = standard_kernel(rule.state_bandwidth, examples.space.angles)
         features = self._fitted("state", rule.state_bandwidth, states, kernel, rule.rank, STATE_RANK)
-        atoms = TrainingAtoms(
-            np.ascontiguousarray(states.T), features, rule.state_ridge, examples.folds[self.sources]
-        )
+        atoms = TrainingAtoms(np.ascontiguousarray(states.T), features, rule.state_ridge, examples.folds[self.sources])
         width = rule.observation_bandwidth
-        features = self._fitted(
-            "reading", width, values, self._reading_kernel(width), rule.rank, OBSERVATION_RANK
-        )
+        features = self._fitted("reading", width, values, self._reading_kernel(width), rule.rank, OBSERVATION_RANK)
         seen = ExampleObservations(values, channels, len(examples.counts), features)
         transition = self._transition(atoms, rule)
         update: Update = BayesUpdate(seen, rule.observation_ridge, clipped=rule.name == "iw")
@@ -119,20 +106,14 @@ class Builder:
         motion, examples, later = self.settings.motion, self.examples, self.sources + 1
         if isinstance(motion, GivenMotion):
             has_closed_form = motion.covariance is not None and not examples.space.angles.any()
-            return (
-                ModelSumRule(atoms, motion)
-                if has_closed_form
-                else HerdedSumRule(atoms, motion, self.settings.seed)
-            )
+            return ModelSumRule(atoms, motion) if has_closed_form else HerdedSumRule(atoms, motion, self.settings.seed)
         assert rule.state_bandwidth
         drives, joint = examples.drives(later), atoms.features
         width = 2 * rule.state_bandwidth
         if drives.shape[1]:
             widths = np.r_[np.full(len(atoms.points), rule.state_bandwidth), np.full(drives.shape[1], width)]
             kernel = standard_kernel(widths, np.r_[examples.space.angles, np.zeros(drives.shape[1], bool)])
-            joint = self._fitted(
-                "joint", width, np.c_[atoms.points.T, drives], kernel, rule.rank, 2 * STATE_RANK
-            )
+            joint = self._fitted("joint", width, np.c_[atoms.points.T, drives], kernel, rule.rank, 2 * STATE_RANK)
         return SumRule(atoms, examples.states[later].T, drives.T, joint, width)
 
     def _fitted(

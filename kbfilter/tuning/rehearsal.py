@@ -1,4 +1,4 @@
-"""Runs to tune on when the examples have no order, made by walking among them with the given motion."""
+"""Runs to tune a published rule on when the examples have no order, made by walking among them with the given motion."""
 
 from dataclasses import replace
 
@@ -30,7 +30,5 @@ def rehearse(examples: Examples, motion: GivenMotion) -> Examples:
             point = space.fold(motion.move(point, controls[row], 1.0, row)[0].T).T
             visited.append(own[tree.query(lift(point, space.angles)[:, 0])[1]])
     numbers = np.arange(len(visited))
-    rows = Rows(
-        examples.rows.observations[visited], controls, np.where(numbers % LENGTH, 1.0, np.inf), numbers
-    )
+    rows = Rows(examples.rows.observations[visited], controls, np.where(numbers % LENGTH, 1.0, np.inf), numbers)
     return replace(examples, states=examples.states[visited], rows=rows)

@@ -9,6 +9,7 @@ from kbfilter.core.arrays import Array
 from kbfilter.inference.filtering import Filter
 from kbfilter.learning.examples import Examples
 from kbfilter.learning.history import Innovations
+from kbfilter.learning.locator import Locator
 from kbfilter.learning.motion import LearnedMotion, Motion
 from kbfilter.learning.sensor import SensorBank
 from kbfilter.transitions.analogue import Analogues
@@ -57,20 +58,20 @@ class Workshop:
         """With no memory: on a lattice where one resolves the posterior, and otherwise with moving atoms."""
         examples, motion, size = self.trials.examples, self.motion(()), self.trials.examples.space.size
         is_simple = size <= 2 and examples.space.is_flat and not self.settings.atoms
-        if (
-            is_simple
-            and isinstance(motion, LearnedMotion)
-            and not examples.drives(examples.arrivals).shape[1]
-        ):
+        if is_simple and isinstance(motion, LearnedMotion) and not examples.drives(examples.arrivals).shape[1]:
             beyond = self._moving_atoms((), False, 512)
             spacing = motion.finest_spread(beyond.usual_states) * (0.4 if size == 1 else 1.3)
             for _ in range(3):
                 if not (lattice := Lattice.covering(motion, beyond, spacing)):
                     break
-                member = Filter(lattice, DensityUpdate(self.sensor(()), power, lattice.atoms), size)
-                trial = self.trials.run(
-                    _named(f"residual, lattice of {lattice.atoms.shape[1]}", (), power), member
+                member = Filter(
+                    lattice,
+                    DensityUpdate(self.sensor(()), power, lattice.atoms),
+                    size,
+                    None,
+                    Locator.fit(examples, self.sensor(())),
                 )
+                trial = self.trials.run(_named(f"residual, lattice of {lattice.atoms.shape[1]}", (), power), member)
                 if (resolution := trial.effective_atoms ** (1 / size)) >= RESOLVED:
                     return trial
                 spacing = spacing * max(resolution - 0.3, 0.8) / RESOLVED * (1.1 if size == 2 else 0.7)
@@ -86,14 +87,13 @@ class Workshop:
     ) -> Trial:
         """A `sketch` has few atoms, which is enough to rank it; see `finished`."""
         sensor, innovations = self.sensor(memory, controlled), None
-        atoms = self._moving_atoms(
-            memory, controlled, min(SKETCH_ATOMS, self._count) if sketch else self._count
-        )
+        atoms = self._moving_atoms(memory, controlled, min(SKETCH_ATOMS, self._count) if sketch else self._count)
+        locator = Locator.fit(self.examples(memory, controlled), sensor)
         if whitened:
             innovations = Innovations(self.clues.persistence)
             sensor = sensor.with_innovations(self.examples(memory, controlled), innovations)
         name = "residual, moving atoms" + ", sensor sees controls" * controlled + ", whitened" * whitened
-        member = Filter(atoms, DensityUpdate(sensor, power), self.trials.examples.space.size, innovations)
+        member = Filter(atoms, DensityUpdate(sensor, power), self.trials.examples.space.size, innovations, locator)
         return self.trials.run(_named(name, memory, power), member)
 
     def finished(self, trial: Trial, rerun: bool) -> Trial:
@@ -130,9 +130,7 @@ class Workshop:
     def _moving_atoms(self, memory: Memory, controlled: bool, count: int) -> MovingAtoms:
         examples = self.examples(memory, controlled)
         states: Array = examples.states[examples.known]
-        return MovingAtoms.around(
-            states, self.motion(memory, controlled), examples.space, count, self.settings.seed
-        )
+        return MovingAtoms.around(states, self.motion(memory, controlled), examples.space, count, self.settings.seed)
 
 
 def _named(kind: str, memory: Memory, power: float) -> str:

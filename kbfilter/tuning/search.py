@@ -63,9 +63,7 @@ def _lag(trial: Trial, rivals: Sequence[Trial]) -> float:
     return max(map(_rough, [trial, *rivals])) - trial.rough_score
 
 
-def _walk(
-    best: Trial, at: Option, options: Sequence[Option], run: Callable[[Option], Trial]
-) -> tuple[Trial, Option]:
+def _walk(best: Trial, at: Option, options: Sequence[Option], run: Callable[[Option], Trial]) -> tuple[Trial, Option]:
     """Step through ordered options, one way or the other, while the score rises."""
     position = options.index(at)
     for stride in (1, -1):
@@ -111,11 +109,7 @@ def _with_memory(workshop: Workshop, rivals: Sequence[Trial], power: float) -> T
     found = [workshop.moving(memory, power, controlled, sketch=True)]
     if can_whiten and _lag(found[0], rivals) < IN_REACH:
         found.append(workshop.moving(memory, settings.power or 1.0, controlled, whitened=True, sketch=True))
-    if (
-        settings.power is None
-        and (clues.errors_persist or power != 1)
-        and _lag(found[0], [*rivals, *found]) < CLOSE
-    ):
+    if settings.power is None and (clues.errors_persist or power != 1) and _lag(found[0], [*rivals, *found]) < CLOSE:
         found[0] = _walk(found[0], power, POWERS, partial(workshop.tempered, found[0]))[0]
     return max(found, key=_rough)
 

@@ -28,13 +28,17 @@ def fit_series(trials: Trials, settings: Settings) -> tuple[Ensemble, tuple[Cand
     for lags in LAGS:
         lagged = with_lags(examples, lags)
         if motions and (
-            lags * space.size > MOST_INPUTS
-            or len(lagged.arrivals) < max(10 * lags, len(examples.arrivals) / 4)
+            lags * space.size > MOST_INPUTS or len(lagged.arrivals) < max(10 * lags, len(examples.arrivals) / 4)
         ):
             break
         trials.on_trial(f"series, {lags} lags")
         motions[lags] = LearnedMotion.fit(lagged, RANK)
-        best = max(motions, key=lambda lags: motions[lags].score - 0.005 * np.log(lags))
+        best = max(
+            motions,
+            key=lambda lags: (
+                motions[lags].score - 0.005 * np.log(lags) - 2 * lags * space.size**2 / len(examples.arrivals)
+            ),
+        )
         if len(motions) - list(motions).index(best) > PATIENCE + 1:
             break
     lagged = with_lags(examples, best)

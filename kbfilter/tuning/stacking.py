@@ -49,11 +49,7 @@ def stack(densities: Array, hedged: bool) -> Array:
             break
         chosen.append(member)
     shares, scores = np.zeros((len(densities), len(AS_IS))), logs(chosen)
-    if (
-        not hedged
-        and len(chosen) == 1
-        and _sure_gain(scores - np.log(densities[chosen[0]] @ AS_IS)) < WIDTH_PRICE
-    ):
+    if not hedged and len(chosen) == 1 and _sure_gain(scores - np.log(densities[chosen[0]] @ AS_IS)) < WIDTH_PRICE:
         shares[chosen] = AS_IS
         return shares
     found = best_shares(np.hstack(list(densities[chosen])), 300).reshape(len(chosen), -1)

@@ -62,9 +62,7 @@ class Trials:
 
     def truth(self, count: int) -> Array:
         pairs = zip(self.stretches[WARM_UP], self.spaced(count), strict=True)
-        return np.asarray(
-            self.runs.states[np.concatenate([stretch.sources[rows] for stretch, rows in pairs])]
-        )
+        return np.asarray(self.runs.states[np.concatenate([stretch.sources[rows] for stretch, rows in pairs])])
 
     def run(self, name: str, member: Member) -> "Trial":
         self.on_trial(name)
@@ -72,9 +70,7 @@ class Trials:
         traces = []
         for stretch in stretches:
             cloud, log_likelihood, trust, _ = member.without(stretch.fold).run(Carry(), stretch.rows)
-            traces.append(
-                Trace(cloud[stretch.held], log_likelihood[stretch.held], trust[stretch.held], Carry())
-            )
+            traces.append(Trace(cloud[stretch.held], log_likelihood[stretch.held], trust[stretch.held], Carry()))
         self.tried.append(Trial(name, member, traces, self))
         return self.tried[-1]
 
@@ -124,9 +120,7 @@ class Trial:
 
     @property
     def effective_atoms(self) -> float:
-        return float(
-            np.median(np.concatenate([effective_count(trace.cloud.weights) for trace in self.traces]))
-        )
+        return float(np.median(np.concatenate([effective_count(trace.cloud.weights) for trace in self.traces])))
 
     @cached_property
     def rough_score(self) -> float:
@@ -148,17 +142,13 @@ class Trial:
         return _calibrated(self.densities)
 
     def _recovered(self, count: int, components: int, atoms: int | None) -> Mixture:
-        clouds = [
-            trace.cloud[rows] for trace, rows in zip(self.traces, self.trials.spaced(count), strict=True)
-        ]
+        clouds = [trace.cloud[rows] for trace, rows in zip(self.traces, self.trials.spaced(count), strict=True)]
         return chain([cloud.recover(self.trials.examples.space, components, atoms) for cloud in clouds])
 
     def _at_truth(self, mixture: Mixture, count: int) -> Array:
         trials, truth = self.trials, self.trials.truth(count)[:, None]
         variants = Widening(WIDTHS, np.ones((1, len(AS_IS)))).variants(0, mixture, trials.region.covariance)
-        densities = np.exp(
-            np.hstack([Density(one, trials.examples.space).log_density(truth) for one in variants])
-        )
+        densities = np.exp(np.hstack([Density(one, trials.examples.space).log_density(truth) for one in variants]))
         return np.asarray(densities + RESTART * densities[:, -1:] + 1e-100)
 
 

@@ -44,9 +44,7 @@ class ExampleObservations:
                 known.clear()
             features = self.features
             if not seen.all():
-                features = LowRankFeatures.fit(
-                    features.landmarks * seen, features.kernel, features.rank, 1e-6
-                )
+                features = LowRankFeatures.fit(features.landmarks * seen, features.kernel, features.rank, 1e-6)
             known[key] = features, np.asfortranarray(features(self.values * seen), np.float32)
         return known[key]
 

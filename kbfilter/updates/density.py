@@ -33,17 +33,15 @@ class DensityUpdate:
             return [(row, None) for row in observations]
         count = self.atoms.shape[1]
         parts = blocks(len(observations), count * observations.shape[1], cells=100_000)
-        ahead = (
-            row for part in parts for row in self._likelihoods(self._responses, observations[part], count)
-        )
+        ahead = (row for part in parts for row in self._likelihoods(self._responses, observations[part], count))
         return list(zip(observations, ahead, strict=True))
 
     def apply(self, belief: Belief, evidence: tuple[Array, Likelihood | None]) -> tuple[Belief, float]:
         observation, likelihood = evidence
         if likelihood is None or belief.points is not self.atoms:
-            likelihood = self._likelihoods(
-                self.sensor.respond(belief.points), observation[None], len(belief.weights)
-            )[0]
+            likelihood = self._likelihoods(self.sensor.respond(belief.points), observation[None], len(belief.weights))[
+                0
+            ]
         tempered, plain, log_peak = likelihood
         total = np.dot(belief.weights, tempered)
         weights = belief.weights * tempered

@@ -68,9 +68,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="also write the table as CSV")
     options = parser.parse_args()
     folders = (
-        {path.parent.name: path.parent for path in sorted(options.data.glob("*/train.csv"))}
-        if options.data
-        else {}
+        {path.parent.name: path.parent for path in sorted(options.data.glob("*/train.csv"))} if options.data else {}
     )
     tables = {}
     for name in options.problems or dict.fromkeys([*problems.SIMULATED, *folders]):

@@ -34,10 +34,7 @@ def steps(system: System, track: Track, particles: int) -> Iterator[Step]:
         cloud = rng.normal(centres, noise)
         fits = system.sensor.log_likelihood(np.vstack([cloud, state]), reading)
         evidence = logsumexp(fits[:-1])
-        arrival = (
-            logsumexp(-0.5 * (((state - centres) / noise) ** 2).sum(1))
-            - np.log(noise * np.sqrt(2 * np.pi)).sum()
-        )
+        arrival = logsumexp(-0.5 * (((state - centres) / noise) ** 2).sum(1)) - np.log(noise * np.sqrt(2 * np.pi)).sum()
         weights = np.exp(fits[:-1] - evidence)
         yield Step(cloud, weights, control, arrival + fits[-1] - evidence)
         cloud = cloud[resampled(weights, particles, rng)]

@@ -37,9 +37,7 @@ def step_time(name: str) -> float:
     model, times = Bootstrap(getattr(simulators, name)(), 1000), []
     for _ in range(4):  # the first run compiles
         start = time.perf_counter()
-        particles.SMC(
-            fk=model, N=COUNT, collect=[Moments(mom_func=lambda weights, states: weights @ states)]
-        ).run()
+        particles.SMC(fk=model, N=COUNT, collect=[Moments(mom_func=lambda weights, states: weights @ states)]).run()
         times.append(time.perf_counter() - start)
     return min(times) / model.T
 

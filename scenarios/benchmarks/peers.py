@@ -39,9 +39,7 @@ def dense_rule(train: simulators.Track, rule: Any) -> Peer:
         for similar in gram(new, seen, reading_widths):
             if rule.name == "kbr":
                 scaled = prior[:, None] * of_readings
-                weights = scaled @ np.linalg.solve(
-                    scaled @ scaled + rule.observation_ridge**2 * eye, prior * similar
-                )
+                weights = scaled @ np.linalg.solve(scaled @ scaled + rule.observation_ridge**2 * eye, prior * similar)
             else:
                 root = np.sqrt(prior.clip(0))
                 weights = root * np.linalg.solve(
@@ -70,9 +68,7 @@ def jax_particles(count: int = 1000) -> Peer:
         return cloud[jnp.searchsorted(weights.cumsum(), ticks)], weights @ cloud
 
     prior = jnp.asarray(SYSTEM.simulate(count, 0).states.to_numpy())
-    scan = jax.jit(
-        lambda new: jax.lax.scan(step, prior, (new, jax.random.split(jax.random.key(0), len(new))))[1]
-    )
+    scan = jax.jit(lambda new: jax.lax.scan(step, prior, (new, jax.random.split(jax.random.key(0), len(new))))[1])
     return lambda new: np.asarray(scan(new))
 
 

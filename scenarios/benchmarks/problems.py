@@ -49,17 +49,13 @@ def feedthrough(steps: int, rng: np.random.Generator) -> Track:
 
 def double_well() -> System:
     """Rare hops between two wells, seen with skewed errors."""
-    sensor = Sensor(
-        lambda x, rng: x + rng.gumbel(0, 0.8, x.shape), lambda x, y: stats.gumbel_r.logpdf(y, x, 0.8)[:, 0]
-    )
+    sensor = Sensor(lambda x, rng: x + rng.gumbel(0, 0.8, x.shape), lambda x, y: stats.gumbel_r.logpdf(y, x, 0.8)[:, 0])
     return System({"place": 1}, lambda x, u: x + 0.2 * np.tanh(x - x**3), 0.25, sensor)
 
 
 def population() -> System:
     """A chaotic Ricker population on the log scale, seen as counts."""
-    return System(
-        {"log_size": 0}, lambda x, u: x + 3 - np.exp(x), 0.3, poisson(lambda x: 5 * np.exp(x) + 1e-9)
-    )
+    return System({"log_size": 0}, lambda x, u: x + 3 - np.exp(x), 0.3, poisson(lambda x: 5 * np.exp(x) + 1e-9))
 
 
 def proximity() -> System:
@@ -108,9 +104,7 @@ def jumps(steps: int, rng: np.random.Generator) -> Track:
     """A level that mostly creeps and now and then leaps, seen through a sensor that saturates."""
     moves = rng.normal(0, np.where(rng.random(steps) < 0.05, 1.5, 0.05))
     level = signal.lfilter([1], [1, -0.97], moves)
-    return Track(
-        pd.DataFrame({"level": level}), pd.DataFrame({"sensor0": rng.normal(level, 0.5).clip(-2, 2)}), None
-    )
+    return Track(pd.DataFrame({"level": level}), pd.DataFrame({"sensor0": rng.normal(level, 0.5).clip(-2, 2)}), None)
 
 
 def delayed(steps: int, rng: np.random.Generator) -> Track:

@@ -86,9 +86,7 @@ def divergences(target: Target, kind: str, seed: int) -> dict[str, float]:
 def map_and_box(name: str) -> None:
     system = getattr(kb.simulators, name)()
     test = system.simulate(1000, 1)
-    posterior = (
-        kb.KernelBayesFilter(rng=0).fit(*system.simulate(2000, 0)).filter(test.observations, test.controls)
-    )
+    posterior = kb.KernelBayesFilter(rng=0).fit(*system.simulate(2000, 0)).filter(test.observations, test.controls)
     boxes, heights, masses = (
         posterior.credible_box(0.9).to_numpy(),
         np.exp(posterior.log_density(posterior.map())),

@@ -18,9 +18,7 @@ def arrays(track: Track) -> list[np.ndarray]:
     return [np.zeros((len(track.states), 0)) if part is None else part.to_numpy(float) for part in track]
 
 
-def gaussian_process(
-    inputs: np.ndarray, targets: np.ndarray
-) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
+def gaussian_process(inputs: np.ndarray, targets: np.ndarray) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
     """The posterior mean on up to 2,000 rows, with length scales from 500, and the residual spread."""
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
@@ -35,11 +33,7 @@ def gaussian_process(
     kernel = kernels.ConstantKernel() * kernels.RBF(np.ones(a.shape[1])) + kernels.WhiteKernel(0.1)
     with warnings.catch_warnings(action="ignore"):
         kernel = GaussianProcessRegressor(kernel).fit(a[:500], b[:500]).kernel_
-    weights = (
-        GaussianProcessRegressor(kernel, optimizer=None)
-        .fit(a[:2000], b[:2000])
-        .alpha_.reshape(-1, b.shape[1])
-    )
+    weights = GaussianProcessRegressor(kernel, optimizer=None).fit(a[:2000], b[:2000]).alpha_.reshape(-1, b.shape[1])
     lengths, height = kernel.k1.k2.length_scale, kernel.k1.k1.constant_value
 
     def mean(points: np.ndarray) -> np.ndarray:
@@ -85,9 +79,7 @@ def gp_particles(train: list[Track], count: int = 1000) -> Rival:
     return run
 
 
-def recurrent(
-    train: list[Track], members: int = 3, width: int = 64, components: int = 5, window: int = 40
-) -> Rival:
+def recurrent(train: list[Track], members: int = 3, width: int = 64, components: int = 5, window: int = 40) -> Rival:
     """An ensemble of GRUs with Gaussian-mixture outputs, each stopped early on its own held-out seventh."""
     import torch
     from torch import nn
@@ -107,9 +99,7 @@ def recurrent(
 
     def tensors(features: np.ndarray, truth: np.ndarray) -> tuple[Any, Any]:
         pairs = ((features, known), (truth, states))
-        return tuple(
-            torch.tensor((part - like.mean(0)) / (like.std(0) + 1e-9)).float() for part, like in pairs
-        )
+        return tuple(torch.tensor((part - like.mean(0)) / (like.std(0) + 1e-9)).float() for part, like in pairs)
 
     def predict(net: Any, features: Any, truth: Any) -> tuple[Any, Any]:
         out = net[2](net[1](net[0](features))[0]).unflatten(-1, (components, -1))
@@ -132,9 +122,7 @@ def recurrent(
         )
         check, free = (starts[side[starts] & side[starts + window - 1]] for side in (held, ~held))
         check = check[:: max(1, len(check) // 48), None] + np.arange(window)
-        head = nn.Sequential(
-            nn.Linear(width, width), nn.GELU(), nn.Linear(width, components * (1 + size) ** 2)
-        )
+        head = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, components * (1 + size) ** 2))
         net = nn.ModuleList(
             [
                 nn.Sequential(nn.Linear(known.shape[1], width), nn.GELU()),

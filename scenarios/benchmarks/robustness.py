@@ -63,9 +63,7 @@ def fuzz(model: kb.KernelBayesFilter, mutants: int) -> None:
     table.to_parquet("table.parquet")
     table.to_excel("table.xlsx", index=False)
     model.filter(np.zeros((3, 2))).save("result.nc")
-    uses = dict.fromkeys(
-        ("plain.csv", "european.csv", "dated.tsv", "table.parquet", "table.xlsx"), kb.read_table
-    )
+    uses = dict.fromkeys(("plain.csv", "european.csv", "dated.tsv", "table.parquet", "table.xlsx"), kb.read_table)
     uses |= {
         "model.nc": lambda path: kb.load(path).filter(np.zeros((2, 2))).mean(),
         "result.nc": lambda path: kb.load(path).mean(),

@@ -8,9 +8,7 @@ is the interpreter of a second environment with particles and pandas. Rows whose
 
 import os
 
-os.environ.update(
-    OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", XLA_FLAGS="--xla_cpu_multi_thread_eigen=false"
-)
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", XLA_FLAGS="--xla_cpu_multi_thread_eigen=false")
 
 import argparse
 import json
@@ -74,8 +72,7 @@ def against_peer(what: str, rule: str, peer: peers.Peer, steps: int, target: flo
     results: list[np.ndarray] = []
     theirs = seconds(lambda: results.append(peer(readings[:steps])), repeats) / steps
     ours, other = (
-        np.linalg.norm(means - states[:steps])
-        for means in (model.filter(readings[:steps]).mean(), results[0])
+        np.linalg.norm(means - states[:steps]) for means in (model.filter(readings[:steps]).mean(), results[0])
     )
     return versus(what, step("oscillator", rule), theirs, target, f"; RMSE {ours / other - 1:+.1%}")
 
@@ -83,9 +80,7 @@ def against_peer(what: str, rule: str, peer: peers.Peer, steps: int, target: flo
 def published(rule: str) -> peers.Peer:
     name = fitted("oscillator", rule)[0].candidates_["share"].idxmax()
     settings = map(float, re.findall(r"\d[\d.e-]*", name))
-    return peers.dense_rule(
-        problems.STANDARD["oscillator"].simulate(2000, 0), kb.PublishedRule(rule, *settings)
-    )
+    return peers.dense_rule(problems.STANDARD["oscillator"].simulate(2000, 0), kb.PublishedRule(rule, *settings))
 
 
 def dense() -> Iterator[Row]:
@@ -103,9 +98,7 @@ def particles() -> Iterator[Row]:
 
 
 def jax() -> Iterator[Row]:
-    yield against_peer(
-        "default, oscillator / JAX particles", "auto", peers.jax_particles(), 2000, 2, repeats=3
-    )
+    yield against_peer("default, oscillator / JAX particles", "auto", peers.jax_particles(), 2000, 2, repeats=3)
 
 
 def gp() -> Iterator[Row]:
@@ -124,9 +117,7 @@ def live() -> Iterator[Row]:
     model, _, readings, _ = fitted("oscillator")
     tracker, ukf = model.start(), peers.unscented()
     times = [seconds(lambda: tracker.step(reading).mean(), 1) for reading in readings]  # noqa: B023
-    yield versus(
-        "live step / filterpy UKF", np.median(times), seconds(lambda: ukf(readings)) / len(readings), 1
-    )
+    yield versus("live step / filterpy UKF", np.median(times), seconds(lambda: ukf(readings)) / len(readings), 1)
     yield versus("live step, 99th percentile / 5 medians", np.quantile(times, 0.99), 5 * np.median(times), 1)
 
 
@@ -136,10 +127,7 @@ def recovery() -> Iterator[Row]:
     points, posterior = np.stack(np.meshgrid(line, line)).reshape(2, -1), model.filter(readings[:20])
     clouds = [posterior.embedding(t) for t in range(20)]
     theirs = (
-        seconds(
-            lambda: [stats.gaussian_kde(cloud.points.T, weights=cloud.weights)(points) for cloud in clouds]
-        )
-        / 20
+        seconds(lambda: [stats.gaussian_kde(cloud.points.T, weights=cloud.weights)(points) for cloud in clouds]) / 20
     )
     yield versus(
         "50 by 50 grid / gaussian_kde",
@@ -149,9 +137,7 @@ def recovery() -> Iterator[Row]:
     )
     for name in problems.STANDARD:
         yield versus(f"smooth, {name} / 4 filters", step(name, method="smooth"), 4 * step(name), 1)
-    largest = max(
-        fitted(name)[0].filter(*fitted(name)[2:]).to_dataset().nbytes / 2000 for name in problems.STANDARD
-    )
+    largest = max(fitted(name)[0].filter(*fitted(name)[2:]).to_dataset().nbytes / 2000 for name in problems.STANDARD)
     yield "largest stored step / 8 kB", 8000 / largest, 1, f"{largest:,.0f} bytes"
 
 
@@ -183,9 +169,7 @@ def scale() -> Iterator[Row]:
     whole = seconds(lambda: model.filter(long).mean())
     yield versus("a step of 100,000 / a step of 2,000", whole / len(long), step("oscillator"), 1)
     fleet = xr.DataArray(long.reshape(1000, 100, 2), dims=("track", "time", "channel"))
-    yield versus(
-        "1,000 tracks of 100 / 1.5 long ones", seconds(lambda: model.filter(fleet).mean()), 1.5 * whole, 1
-    )
+    yield versus("1,000 tracks of 100 / 1.5 long ones", seconds(lambda: model.filter(fleet).mean()), 1.5 * whole, 1)
     commands = ([sys.executable, "-m", "kbfilter", "--help"], [sys.executable, "-c", "import numpy"])
     ours, theirs = (seconds(lambda: subprocess.check_output(command), 5) for command in commands)  # noqa: B023
     yield versus("--help / 3 imports of NumPy", ours, 3 * theirs, 1)
@@ -210,9 +194,7 @@ def dask() -> Iterator[Row]:
     yield versus("two Dask workers / one", times[1], times[0], 1.6)
 
 
-GROUPS = {
-    group.__name__: group for group in (particles, jax, gp, dense, kalman, live, recovery, fit, scale, dask)
-}
+GROUPS = {group.__name__: group for group in (particles, jax, gp, dense, kalman, live, recovery, fit, scale, dask)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -221,9 +203,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.particles:
         peer = Path(__file__).with_name("particles_peer.py")
-        particle_steps.update(
-            json.loads(subprocess.check_output([options.particles, peer, *problems.STANDARD]))
-        )
+        particle_steps.update(json.loads(subprocess.check_output([options.particles, peer, *problems.STANDARD])))
     print("| Work / peer | Ratio | Target | Met | Detail |\n|---|--:|--:|---|---|")
     for group in options.groups or GROUPS:
         try:

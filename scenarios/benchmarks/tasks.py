@@ -74,8 +74,7 @@ def forecasts(folders: list[Path]) -> Iterator[str]:
         )
         points = np.array([step.rvs() for step in exact])
         losses.append(
-            [step.logpdf(point) for step, point in zip(exact, points, strict=True)]
-            - future.log_density(points).values
+            [step.logpdf(point) for step, point in zip(exact, points, strict=True)] - future.log_density(points).values
         )
         box, truth = future.credible_box(0.9).values, states[t + 1 : t + 21]
         covered.append(((box[..., 0] <= truth) & (truth <= box[..., 1])).all(1))
@@ -97,9 +96,7 @@ def known(folders: list[Path]) -> Iterator[str]:
         )
         last: list[Any] = [None]
 
-        def steer(
-            state: np.ndarray, rng: np.random.Generator, system: Any = system, last: Any = last
-        ) -> np.ndarray:
+        def steer(state: np.ndarray, rng: np.random.Generator, system: Any = system, last: Any = last) -> np.ndarray:
             last[0] = system.steer(0, state, last[0], rng)
             return last[0]
 
