@@ -143,8 +143,9 @@ class KernelBayesFilter:
         if observations is None and (states is None or self.sensor is None):
             raise InputError("fit needs observations; for a series with no true states, call fit(observations=series)")
         runs = read_batch(states=states, observations=observations, controls=controls).runs
-        is_number = isinstance(self.rng, int | np.integer)
-        seed = int(self.rng) % 2**63 if is_number else int(np.random.default_rng(self.rng).integers(2**31))
+        seed = int(
+            self.rng if isinstance(self.rng, int | np.integer) else np.random.default_rng(self.rng).integers(2**31)
+        )
         declared = Declared(self.periodic, self.bounds, self.periodic_observations, self.missing)
         with one_thread(), _bar(desc="fitting", unit=" candidates") as bar:
             self._fitted = learn(
@@ -164,7 +165,7 @@ class KernelBayesFilter:
         return self.fit(states, None, used if used.size else None)
 
     def start(self, prior: Any = None) -> Tracker:
-        """A tracker for live use. `prior` is for row 0: samples (n, state), an `Embedding`, or a `Posterior`'s last step."""
+        """For live use. `prior` is for row 0: samples (n, state), an `Embedding`, or a `Posterior`'s last step."""
         position = saving.Position(self.fitted.ensemble.start(None if prior is None else self._belief(prior)))
         return Tracker(self.fitted, position, self._code)
 
@@ -343,8 +344,12 @@ class KernelBayesFilter:
 
     def _each(self, batch: Batch, work: Callable[[Rows, Array], Any]) -> list[tuple[Any, "pd.Index[Any]"]]:
         prepared = [self.start().prepare(run) for run in batch.runs]
-        with one_thread():
-            return [(work(rows, ticks.shown), times) for rows, ticks, times in _bar(prepared, unit=" sequences")]
+        results = []
+        with one_thread(), _bar("working", " rows", sum(map(len, batch.runs))) as bar:
+            for rows, ticks, times in prepared:
+                results.append((work(rows, ticks.shown), times))
+                bar.update(len(times))
+        return results
 
     def _paths(self, observations: Any, controls: Any, count: int, draw: Callable[[Rows], Array], *dims: str) -> Any:
         batch, states = read_batch(observations=observations, controls=controls), self.fitted.schema.states
@@ -374,6 +379,6 @@ class KernelBayesFilter:
         return posteriors[0] if batch.form == "one" else posteriors
 
 
-def _bar(*arguments: Any, **options: Any) -> "tqdm[Any]":
+def _bar(desc: str, unit: str, total: int | None = None) -> "tqdm[Any]":
     """Shown only on a terminal, and only once the work has taken a while."""
-    return tqdm(*arguments, disable=None, delay=1.5, leave=False, **options)
+    return tqdm(desc=desc, unit=unit, total=total, disable=None, delay=1.5, leave=False)

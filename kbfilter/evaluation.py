@@ -1,6 +1,7 @@
 """Score a filter on runs whose true states are known, beside two plain baselines."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 import xarray as xr
@@ -23,7 +24,7 @@ def report(
     times: Array,
     states: Sequence[str],
 ) -> xr.Dataset:
-    """The first of `densities` is the filter's. `runs` numbers each row's sequence; rows with no whole state are skipped."""
+    """The filter's density comes first. `runs` numbers each row's sequence. Rows with no whole state are skipped."""
     known = np.flatnonzero(np.isfinite(truth).all(1))
     if not len(known):
         raise InputError("there is no row with a whole state to score")
@@ -31,10 +32,7 @@ def report(
     ours, runs = scores[0], runs[known]
     overall = np.array([_metrics(rows, slice(None)) for rows in scores])
     edges = runs.searchsorted(np.arange(len(labels) + 1))
-    by_run = [
-        _metrics(ours, slice(a, b)) if b > a else [np.nan] * len(METRICS)
-        for a, b in zip(edges, edges[1:], strict=False)
-    ]
+    by_run = [_metrics(ours, slice(a, b)) if b > a else [np.nan] * len(METRICS) for a, b in pairwise(edges)]
     variables = {
         **dict(zip(METRICS, overall[0], strict=True)),
         "scores": (("estimator", "metric"), overall),

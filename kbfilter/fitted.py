@@ -108,7 +108,7 @@ def learn(
     ordered: bool,
     seed: int,
     recorded: str,
-    on_trial: Callable[[str], None],
+    on_trial: Callable[[str], object],
 ) -> Fitted:
     is_series = "states" not in runs[0].tables
     if is_series:

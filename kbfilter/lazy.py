@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xarray as xr
 
@@ -14,6 +14,7 @@ from kbfilter.recovery.estimate import stored_sizes
 from kbfilter.storage import files, results
 
 Labelled = xr.DataArray | xr.Dataset
+Result = TypeVar("Result", xr.DataArray, xr.Dataset)
 
 
 def is_lazy(observations: Any) -> bool:
@@ -39,7 +40,7 @@ class LazyPosterior:
         """In this process, for a fleet that fits in its memory."""
         return self.run(self.observations.compute(), None if self.controls is None else self.controls.compute())
 
-    def apply(self, function: Callable[[Posterior], Labelled]) -> Any:
+    def apply(self, function: Callable[[Posterior], Result]) -> Result:
         """Any result whose other dimensions have the same size for every track, such as `lambda p: p.entropy()`."""
         import dask.array
 
@@ -84,7 +85,8 @@ class LazyPosterior:
                 coords,
                 sample.attrs,
             )
-        return xr.map_blocks(work, given[0], given[1:], template=template)
+        result: Result = xr.map_blocks(work, given[0], given[1:], template=template)
+        return result
 
     def mean(self) -> xr.DataArray:
         return self.apply(Posterior.mean)

@@ -276,7 +276,7 @@ class Posterior:
         return region if axes is None else region.assign(inside=self.grid(axes) >= region["threshold"])
 
     def sample(self, count: int = 1, rng: int | np.random.Generator | None = None) -> xr.DataArray:
-        """(time, sample, state). Steps are drawn independently; for whole paths see `KernelBayesFilter.sample_paths`."""
+        """(time, sample, state). Steps are drawn independently; a model's `sample_paths` draws whole paths."""
         density, generator, size = self._density, np.random.default_rng(rng), self.space.size
         require_within("numbers in one result", as_count(count, "count") * len(density) * size, SELECT_FEWER)
         parts = (density[rows] for rows in blocks(len(density), count * (density.mixture.components + size**2)))

@@ -51,7 +51,7 @@ class System:
     steer: Steering | None = None
 
     def move(self, states: Array, control: Array, rng: Generator) -> Array:
-        return self.drift(states, control) + np.asarray(self.noise) * rng.standard_normal(states.shape)
+        return np.asarray(self.drift(states, control) + np.asarray(self.noise) * rng.standard_normal(states.shape))
 
     def simulate(self, steps: int, rng: int | Generator | None = None) -> Track:
         generator = np.random.default_rng(rng)

@@ -114,8 +114,9 @@ class Tracker:
         if run.times is None:
             self._recent = None
         else:
-            is_continued = self._recent is not None and kind_of(self._recent) == kind_of(run.times)
-            times = self._recent.append(run.times) if is_continued and len(run) < RECENT else run.times
+            times, recent = run.times, self._recent
+            if recent is not None and len(run) < RECENT and kind_of(recent) == kind_of(times):
+                times = recent.append(times)
             self._recent, self._step = (
                 times[-RECENT:],
                 self._step or self._fitted.schema.clock.known_step(replace(run, times=times)),

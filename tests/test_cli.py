@@ -78,7 +78,7 @@ def test_evaluate_and_its_report(run, folder):
     assert scores["rmse"] == pytest.approx(rmse(from_python(), pd.read_csv("test.csv")["x_level"]))
     assert scores["nll"] < scores["baselines"]["kalman decoder"]["nll"] and 0.8 < scores["coverage"] < 1
     page = (folder / "report.html").read_text("utf-8")
-    assert "&lt;b&gt;long" in page and "<b>" not in page and "http" not in page
+    assert "&lt;b&gt;long" in page and "<b>" not in page and "://" not in page
 
 
 def test_plot(run, folder):
@@ -100,7 +100,8 @@ def test_named_columns_angles_bounds_and_sentinels(run, folder):
     table.loc[::7, "compass"] = -200
     table.to_csv("angles.csv", index=False)
     run(
-        "fit angles.csv -o angles.nc --state heading --observe comp* --time t --periodic heading,compass=360 --missing -200"
+        "fit angles.csv -o angles.nc --state heading --observe comp* --time t "
+        "--periodic heading,compass=360 --missing -200"
     )
     assert json.loads(run("evaluate angles.nc angles.csv --json").out)["rmse"] < 6
     run("fit angles.csv -o series.nc --series --observe heading --periodic heading=360 --time t")

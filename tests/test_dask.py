@@ -21,7 +21,8 @@ def test_chunked_tracks_stay_lazy_and_are_never_split_over_time(growth, fleet):
     model, _ = growth
     lazy = model.filter(*(part.chunk(track=3, time=7) for part in fleet)).mean()
     assert lazy.chunks == ((3, 3, 2), (50,), (1,))
-    xr.testing.assert_equal(lazy.compute(), model.filter(*fleet).mean())
+    xr.testing.assert_equal(lazy.compute(scheduler="sync"), model.filter(*fleet).mean())
+    xr.testing.assert_equal(lazy.compute(num_workers=1), lazy.compute(num_workers=3))
 
 
 def test_workers_write_zarr_even_if_one_dies(growth, fleet, tmp_path):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from kbfilter import simulators
@@ -93,7 +94,8 @@ def _run(options: Namespace, arguments: dict[str, Any]) -> None:
         runs = [
             replace(
                 run,
-                frames=run.frames | {"future_controls": plans.get(run.label, plans.get(None))[: arguments["steps"]]},
+                frames=run.frames
+                | {"future_controls": plans[run.label if run.label in plans else None][: arguments["steps"]]},
             )
             for run in runs
         ]
@@ -149,15 +151,11 @@ def run_evaluate(options: Namespace) -> None:
 
 
 def scores_table(report: xr.Dataset) -> str:
-    tables = [report["scores"], report["level_coverage"].rename(level="coverage at")]
-    tables += [report["sequence_scores"]] * (report.sizes["sequence"] > 1)
-    frames = [table.to_pandas().rename_axis(index=None) for table in tables]
-    return "\n\n".join(
-        frame.rename_axis(columns=None if frame.columns.name == "metric" else frame.columns.name).to_string(
-            float_format="{:.4g}".format
-        )
-        for frame in frames
-    )
+    tables = {"": report["scores"], "coverage at": report["level_coverage"]}
+    if report.sizes["sequence"] > 1:
+        tables["sequence"] = report["sequence_scores"]
+    frames = (pd.DataFrame(table.to_pandas()).rename_axis(index=None, columns=title) for title, table in tables.items())
+    return "\n\n".join(frame.to_string(float_format="{:.4g}".format) for frame in frames)
 
 
 def scores_json(report: xr.Dataset) -> str:

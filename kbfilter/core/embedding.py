@@ -109,7 +109,7 @@ class Embedding:
         at = self._same_size(points)
         widths = self._per_coordinate(self.scheduled_bandwidth() if bandwidth is None else bandwidth, "bandwidth")
         if not (widths > 0).all():
-            raise InputError(f"bandwidth must be positive, not {bandwidth}")
+            raise InputError(f"bandwidth must be positive, not {bandwidth!r}")
         if isinstance(smoother, str) and smoother not in SMOOTHERS:
             raise InputError(f"smoother must be a function or one of {', '.join(SMOOTHERS)}, not {smoother!r}")
         shape = SMOOTHERS[smoother] if isinstance(smoother, str) else smoother
@@ -159,7 +159,7 @@ class Embedding:
     def _per_coordinate(self, values: ArrayLike, name: str) -> Array:
         size, given = self.points.shape[1], np.asarray(values, float)
         if given.shape not in ((), (1,), (size,)) or np.isnan(given).any():
-            raise InputError(f"{name} must be one number or {size}, not {values}")
+            raise InputError(f"{name} must be one number or {size}, not {values!r}")
         return np.broadcast_to(given, size)
 
 

@@ -53,7 +53,7 @@ class Space:
         constant = (known.max(0) == known.min(0)).filled(True)
         angles = np.isfinite(periods)
         # Angles come back as they came in: from 0 to the period, or around zero if any was negative.
-        middle = np.where((known < 0).any(0).filled(False), 0.0, periods / 2)
+        middle = np.where((values < 0).any(0), 0.0, periods / 2)
         centre = np.where(angles, middle, centre)
         scale = np.where(angles, periods / TURN, np.where(constant, 1.0, spread))
         low, high = (bounds.T - centre) / scale

@@ -20,7 +20,10 @@ def _libraries() -> list[Any]:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """The setting is process-wide, so only the last thread to leave puts it back."""
+    """The setting is process-wide, so only the last thread to leave puts it back.
+
+    threadpoolctl obeys only the first Python thread that ever asks, so elsewhere this may do nothing.
+    """
     with _lock:
         _earlier.append([library.num_threads for library in _libraries()])
         for library in _libraries():

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from kbfilter.core.arrays import Array, blocks, row_key
-from kbfilter.core.belief import Belief, Grain, Rows
+from kbfilter.core.belief import Grain, Rows
 from kbfilter.core.space import Space
 from kbfilter.inference.ensemble import Ensemble, Progress
 from kbfilter.inference.filtering import Carry, Filter
@@ -52,24 +52,13 @@ def _observed(lead: Filter, carry: Carry, rows: Rows, seed: int) -> Iterator[tup
 
 def _filters_only(ensemble: Ensemble, progress: Progress) -> tuple[Ensemble, Progress]:
     """A decoder cannot look ahead. Where it knows most, the filters set off from its last answer."""
-    kept = [k for k, member in enumerate(ensemble.members) if isinstance(member, Filter)]
-    carries = [progress.carries[k] for k in kept]
-    decoded = [
-        (share * carry.trust, carry.belief)
-        for k, (share, carry) in enumerate(zip(ensemble.shares, progress.carries, strict=True))
-        if k not in kept
-    ]
-    if decoded and sum(share for share, _ in decoded) > 0.5:
-        answer: Belief | None = max(decoded, key=lambda pair: pair[0])[1]
-        carries = [
-            replace(carry, belief=ensemble.members[k].transition.start(answer))
-            for k, carry in zip(kept, carries, strict=True)
-        ]
-    shares = ensemble.shares[kept]
-    fewer = replace(
-        ensemble,
-        members=tuple(ensemble.members[k] for k in kept),
-        shares=shares / shares.sum(),
-        widening=replace(ensemble.widening, shares=ensemble.widening.shares[kept]),
-    )
-    return fewer, replace(progress, carries=tuple(carries))
+    filters = {k: member for k, member in enumerate(ensemble.members) if isinstance(member, Filter)}
+    kept, carries = list(filters), progress.carries
+    decoded = [(k not in filters) * ensemble.shares[k] * carry.trust for k, carry in enumerate(carries)]
+    starts = [carries[k] for k in kept]
+    if sum(decoded) > 0.5:
+        answer = carries[np.argmax(decoded)].belief
+        starts = [replace(carries[k], belief=member.transition.start(answer)) for k, member in filters.items()]
+    shares, widening = ensemble.shares[kept], replace(ensemble.widening, shares=ensemble.widening.shares[kept])
+    fewer = replace(ensemble, members=tuple(filters.values()), shares=shares / shares.sum(), widening=widening)
+    return fewer, replace(progress, carries=tuple(starts))

@@ -14,6 +14,7 @@ from kbfilter.labels.sequences import Run, is_row_count
 
 JITTER = 0.25
 EARLIEST = 0.5
+SHORTEST_DAY = 23 * 3600
 
 
 class Ticks(NamedTuple):
@@ -47,7 +48,7 @@ def intervals(run: Run) -> Array:
     if times.hasnans:
         raise InputError(f"the time is missing in {run.place(int(times.isna().argmax()))}")
     if times.dtype.kind in "Mm":
-        gaps = (times[1:] - times[:-1]).total_seconds().to_numpy()
+        gaps = pd.TimedeltaIndex(times[1:] - times[:-1]).total_seconds().to_numpy()
     else:
         numbers = (
             times.asi8
@@ -144,7 +145,7 @@ class Clock:
         if is_off.any():
             row = int(is_off.argmax())
             raise InputError(
-                f"{run.place(row + 1)} comes {ratios[row] * step:.4g} after the one before, but the model moves in even "
+                f"{run.place(row + 1)} comes {ratios[row] * step:.4g} after the last, but the model moves in even "
                 f"steps of {step:.4g}; resample the data, or train on times as uneven as these"
             )
 
@@ -164,9 +165,9 @@ class Moment:
 
     def times(self) -> "pd.Index[Any]":
         if self.dtype.startswith("datetime") and "," in self.dtype:
-            return pd.Index(pd.to_datetime(list(self.labels), utc=True, format="ISO8601"), name=self.name).astype(
-                self.dtype
-            )
+            return pd.Index(
+                pd.to_datetime(list(map(str, self.labels)), utc=True, format="ISO8601"), name=self.name
+            ).astype(self.dtype)
         return pd.Index(self.labels, name=self.name).astype(self.dtype)
 
 
@@ -175,11 +176,13 @@ def following(times: "pd.Index[Any]", step: float, count: int) -> "pd.Index[Any]
     ahead, last = np.arange(1, count + 1), times[-1]
     if isinstance(times, pd.PeriodIndex):
         return pd.PeriodIndex([last + round(k * step) for k in ahead], freq=times.freq)
-    if isinstance(times, pd.DatetimeIndex) and len(times) > 2 and step >= 82_800:
-        if frequency := pd.infer_freq(times):
-            return pd.date_range(last, periods=count + 1, freq=frequency)[1:]
+    is_calendar = isinstance(times, pd.DatetimeIndex) and len(times) > 2 and step >= SHORTEST_DAY
+    if is_calendar and (frequency := pd.infer_freq(pd.DatetimeIndex(times))):
+        return pd.date_range(last, periods=count + 1, freq=frequency)[1:]
+    if times.dtype.kind not in "Mmiuf":
+        return pd.Index(ahead)
+    stride: Any = int(step) if times.dtype.kind in "iu" and float(step).is_integer() else step
     if times.dtype.kind in "Mm":
-        return pd.Index(last + pd.to_timedelta(ahead * pd.Timedelta(seconds=step).round("us" if step > 1e-3 else "ns")))
-    if times.dtype.kind in "iu" and float(step).is_integer():
-        return pd.Index(last + ahead * int(step), name=times.name)
-    return pd.Index(last + ahead * step, name=times.name) if times.dtype.kind in "iuf" else pd.Index(ahead)
+        stride = pd.Timedelta(seconds=step).round("us" if step > 1e-3 else "ns")
+    future: pd.Index[Any] = pd.Index(ahead) * stride + last
+    return future.rename(times.name)

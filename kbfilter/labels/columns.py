@@ -1,8 +1,8 @@
 """What the model knows about one role's columns: their names, units, scales and sentinels."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,9 @@ class Columns:
         for column, sentinels in enumerate(self.sentinels):
             if sentinels:
                 # In single precision too, as a logger may have stored it.
-                values[np.isin(values[:, column], [*sentinels, *np.float32(sentinels).tolist()]), column] = np.nan
+                values[np.isin(values[:, column], [*sentinels, *np.array(sentinels, np.float32).tolist()]), column] = (
+                    np.nan
+                )
         if np.isinf(values).any():
             row, column = np.argwhere(np.isinf(values))[0]
             place = run.place(row) if run else f"row {row}"
@@ -70,7 +72,7 @@ class Columns:
             )
         return values
 
-    def position(self, key: str | int, setting: str) -> int:
+    def position(self, key: Hashable, setting: str) -> int:
         if isinstance(key, int | np.integer) and -len(self) <= key < len(self):
             return int(key) % len(self)
         if (found := find_name(str(key), self.names)) is None:
@@ -78,10 +80,8 @@ class Columns:
         return found
 
     def select(self, positions: Array) -> "Columns":
-        names, units, sentinels = (
-            tuple(part[k] for k in positions) for part in (self.names, self.units, self.sentinels)
-        )
-        return Columns(self.role, names, self.is_named, units, self.attrs, sentinels)
+        names, units = (tuple(part[k] for k in positions) for part in (self.names, self.units))
+        return replace(self, names=names, units=units, sentinels=tuple(self.sentinels[k] for k in positions))
 
     def _order(self, table: Table, where: str) -> list[int]:
         rows, width = table.values.shape

@@ -1,7 +1,7 @@
 """The labels of a result's steps and states, and how plain arrays get them."""
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -25,7 +25,7 @@ class Frame:
 
     axes: Mapping[str, "pd.Index[Any]"]
     columns: Columns
-    extras: Mapping[Hashable, Any] = field(default_factory=dict)  # other coordinates, such as each row's sequence
+    extras: Mapping[Any, Any] = field(default_factory=dict)  # other coordinates, such as each row's sequence
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,7 +38,7 @@ class Frame:
         values = values.reshape(*self.shape, *values.shape[1:])
         variable = xr.Variable((*self.axes, *dims), values, dict(self._attrs) if in_units else None, fastpath=True)
         # Ready-made indexes make this ten times quicker, which a live step feels.
-        ready = self._axes | {
+        ready: dict[Any, Any] = self._axes | {
             dim: _index(self.columns.names if "state" in dim else BOUNDS, dim) for dim in dims if dim in KNOWN_DIMS
         }
         indexed = {dim: index.create_variables()[dim] for dim, index in ready.items()}
@@ -71,7 +71,10 @@ class Frame:
 
     @cached_property
     def _axes(self) -> dict[str, PandasIndex]:
-        return {dim: PandasIndex(index, dim) for dim, index in self.axes.items()}
+        return {
+            dim: PandasIndex(index if index.name in (None, dim) else index.rename(dim), dim)
+            for dim, index in self.axes.items()
+        }
 
     @cached_property
     def _attrs(self) -> dict[str, Any]:

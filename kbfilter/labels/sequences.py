@@ -174,13 +174,13 @@ def as_numbers(data: Any, role: str) -> Array:
             raise TypeError(f"got {values.dtype.name}")
         if values.dtype.kind == "O":
             values = np.where(pd.isna(np.asarray(values)) | np.ma.getmaskarray(values), np.nan, values)
-        return np.asarray(values.astype(float).filled(np.nan) if np.ma.isMaskedArray(values) else values, float)
+        return np.asarray(np.ma.filled(values.astype(float), np.nan) if np.ma.isMaskedArray(values) else values, float)
     except (TypeError, ValueError) as error:
         raise InputError(f"{role} must be real numbers in rows of equal length ({error})") from None
 
 
 def _from_frame(frame: pd.DataFrame, role: str) -> Table:
-    special = {str(name).strip().lower(): name for name in frame.index.names if name is not None}
+    special = {str(name).strip().lower(): str(name) for name in frame.index.names if name is not None}
     found: dict[str, Any] = {
         key: frame.index.get_level_values(special[key]) for key in ("time", "sequence") if key in special
     }
@@ -190,7 +190,7 @@ def _from_frame(frame: pd.DataFrame, role: str) -> Table:
     if "time" in found:
         times = pd.Index(found["time"], name="time")
     elif frame.index.nlevels == 2 and "sequence" in special:
-        times = frame.index.droplevel(special["sequence"])
+        times = frame.index.get_level_values(1 - frame.index.names.index(special["sequence"]))
     elif frame.index.nlevels > 1:
         raise InputError(f"name the index levels of the {role} 'sequence' and 'time'")
     else:

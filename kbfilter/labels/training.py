@@ -87,7 +87,7 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
         rows = replace(rows, controls=np.full((len(rows), extra), np.nan, np.float32))
     examples = Examples(states, rows, spaces["states"], spaces["observations"], counts)
     usage = Usage(len(runs), total, used, len(examples.arrivals), set_aside)
-    return Schema(*roles.values(), clock), examples, usage
+    return Schema(roles["states"], roles["observations"], roles["controls"], clock), examples, usage
 
 
 def _columns(run: Run, declared: Declared) -> dict[str, Columns]:
@@ -119,12 +119,12 @@ def _bounds(columns: Columns, declared: Bounds, periods: Array) -> Array:
     bounds = np.tile([-np.inf, np.inf], (len(columns), 1))
     for key, ends in (declared or {}).items():
         position = columns.position(key, "bounds")
-        if np.shape(ends) == (2,):
+        if is_pair := np.array(ends, object).shape == (2,):
             bounds[position] = [
                 -np.inf if ends[0] is None else ends[0],
                 np.inf if ends[1] is None else ends[1],
             ]
-        if np.shape(ends) != (2,) or not bounds[position, 0] < bounds[position, 1]:
+        if not (is_pair and bounds[position, 0] < bounds[position, 1]):
             raise InputError(f"the bounds of {key!r} must be (low, high) with low < high, not {ends}")
         if np.isfinite(periods[position]):
             raise InputError(f"{key!r} cannot be both periodic and bounded")

@@ -58,8 +58,8 @@ class CountSensor:
         excess = (present * (known - held_out) ** 2).sum(1) / (present * held_out).sum(1)
         log_range = np.r_[log_range, np.log(usual / np.where(is_binary, 1 - usual, 1))[None]]
         log_rate = design.regression(np.concatenate([fit.coefficients, design.probes(weights.mean(0))], 1))
-        single = (part.astype(np.float32) for part in (log_range, shape))
-        return cls(channels, log_rate, *single, is_binary), np.where(is_binary[:, 0], 1, excess)
+        sensor = cls(channels, log_rate, log_range.astype(np.float32), shape.astype(np.float32), is_binary)
+        return sensor, np.where(is_binary[:, 0], 1, excess)
 
     @property
     def is_curved(self) -> bool:

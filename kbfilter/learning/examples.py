@@ -74,7 +74,7 @@ class Examples:
 
     @property
     def state_angles(self) -> Array:
-        return np.r_[self.space.angles, np.zeros(self.states.shape[1] - self.space.size, bool)]
+        return np.asarray(np.r_[self.space.angles, np.zeros(self.states.shape[1] - self.space.size, bool)])
 
     @cached_property
     def velocities(self) -> Array:

@@ -52,6 +52,8 @@ def tune_design(inputs: Array, angles: Array, folds: Array, targets: Array, rank
     losses = _rank_losses(design, _tamed(design, targets), ranks)
     losses[0] -= CURVE_PRICE / len(folds)
     enough = ranks[int(np.argmax(losses <= losses.min() + RANK_SLACK))]
+    if not enough and len(folds) > 100 * size:
+        design = replace(design, ridges=np.array([1e-3, 1]))  # a well-known line extrapolates best unshrunk
     return design.with_basis(design.basis.rates, design.basis.centres[:enough])
 
 

@@ -48,7 +48,7 @@ class LearnedMotion:
         )
         noise, spreads = fit_noise(residuals), trend(inputs)[1]
         score = float(noise.log_density(residuals.T[None]).mean() - np.log(spreads).sum(0).mean())
-        usual = rows.controls[later[scattered(len(later), 256)]].T.astype(np.float32)
+        usual = rows.controls[later[scattered(len(later), 4096)]].T.astype(np.float32)
         spread = np.ones(examples.states.shape[1])
         spread[:width] = np.outer([1, *examples.memory], np.median(spreads, axis=1)).ravel()
         return cls(trend, NoiseDraws(noise), examples.memory, usual, drives.shape[1] > len(usual), spread, score)

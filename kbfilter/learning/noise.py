@@ -82,7 +82,7 @@ class ChannelNoise:
     def log_densities(self) -> Array:
         """(channel, tick). A Cauchy-like floor keeps any one reading from deciding everything."""
         floor = np.log(1e-4 / (1 + (TICKS.clip(-REACH / 2, REACH / 2) / 8) ** 2) / 25)
-        return np.logaddexp(self.shapes.log_density(TICKS[None, :, None]), floor).astype(np.float32)
+        return np.asarray(np.logaddexp(self.shapes.log_density(TICKS[None, :, None]), floor).astype(np.float32))
 
     @cached_property
     def normal_scores(self) -> Array:

@@ -3,6 +3,7 @@
 import base64
 import io
 from html import escape
+from string import Template
 from typing import TYPE_CHECKING, Any
 
 import xarray as xr
@@ -15,11 +16,20 @@ if TYPE_CHECKING:
 
 MOST_PANELS = 6
 REPORT_STEPS = 600
-STYLE = """
+PAGE = Template("""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<title>$heading</title>
+<style>
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
 img { max-width: 100% } pre { background: #f4f4f4; padding: 1rem; overflow-x: auto }
 table { border-collapse: collapse } th, td { padding: .25rem .8rem; text-align: right; border-bottom: 1px solid #ddd }
-"""
+</style>
+<h1>$heading</h1>
+$body
+</html>
+""")
 
 
 def figure_of(posterior: "Posterior", kind: str, truth: Any = None) -> Figure:
@@ -53,10 +63,8 @@ def report_page(title: str, model: str, report: xr.Dataset, posterior: "Posterio
         ),
         "Its diagnostics": _image(figure_of(opening, "diagnostics"), "Surprise, effective atoms and repaired mass"),
     }
-    heading = escape(f"kbfilter on {title}")
     body = "\n".join(f"<h2>{name}</h2>\n{content}" for name, content in sections.items())
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{heading}</title><style>{STYLE}</style>'
-    return f'<!doctype html>\n<html lang="en">\n<head>{head}</head>\n<body>\n<h1>{heading}</h1>\n{body}\n</body>\n</html>\n'
+    return PAGE.substitute(heading=escape(f"kbfilter on {title}"), body=body)
 
 
 def _figure(width: float, height: float) -> Figure:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.animation import FuncAnimation
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
@@ -50,7 +51,7 @@ class PosteriorPlots:
         ax, j, times = axes_or_new(ax), self._position(state), self._times
         heights = self._shown.marginal(j).grid(300)
         ticks = heights[heights.dims[1]].to_numpy()
-        peak = np.quantile(heights.max(heights.dims[1]), 0.8)
+        peak = np.quantile(heights.to_numpy().max(1), 0.8)
         ax.pcolormesh(times, ticks, heights.to_numpy().T, cmap=SHADES, norm=PowerNorm(0.6, 0, peak), rasterized=True)
         is_short = len(times) <= 200
         for end, label in zip(
@@ -211,15 +212,15 @@ class PosteriorPlots:
             marker.set_data(*([self._wrapped(path[k, j], j)] for j in pair))
             return [mesh, marker, ax.set_title(plain(f"time {times[k]}"))]
 
-        return FuncAnimation(ax.figure, draw, len(rows), interval=100)
+        return FuncAnimation(ax.figure.figure, draw, len(rows), interval=100)
 
     @property
     def _times(self) -> Array:
         times = self._shown.frame.axes["time"]
         if times.dtype.kind == "M":
-            return np.asarray(times.tz_localize(None))
+            return np.asarray(pd.DatetimeIndex(times).tz_localize(None))
         if times.dtype.kind == "m":
-            return np.asarray(times.total_seconds())
+            return np.asarray(pd.TimedeltaIndex(times).total_seconds())
         return times.to_numpy() if times.dtype.kind in "iuf" and times.is_monotonic_increasing else self._rows
 
     def _position(self, state: State) -> int:

@@ -18,7 +18,8 @@ SHADES = "Blues"
 
 
 def axes_or_new(ax: Axes | None, width: float = 9, height: float = 3.4) -> Axes:
-    return grid_or_new(ax, 1, 1, width, height).item()
+    only: Axes = grid_or_new(ax, 1, 1, width, height).item()
+    return only
 
 
 def grid_or_new(ax: Any, rows: int, columns: int, width: float, height: float, **sharing: Any) -> np.ndarray:
@@ -26,7 +27,9 @@ def grid_or_new(ax: Any, rows: int, columns: int, width: float, height: float, *
         return np.reshape(ax, (rows, columns))
     from matplotlib import pyplot
 
-    return pyplot.subplots(rows, columns, figsize=(width, height), layout="constrained", squeeze=False, **sharing)[1]
+    return np.asarray(
+        pyplot.subplots(rows, columns, figsize=(width, height), layout="constrained", squeeze=False, **sharing)[1]
+    )
 
 
 def plain(text: object, unit: str = "") -> str:

@@ -60,7 +60,7 @@ def _quantiles(chart: Chart, levels: Array) -> Array:
         values[rows] = np.where(is_done, at, np.where(is_safe > 0, newton, (low[rows] + high[rows]) / 2))
         if not len(rows := rows[~is_done.all((1, 2))]):
             break
-    return values
+    return np.asarray(values)
 
 
 def probability(density: Density, lower: Array, upper: Array) -> Array:

@@ -76,7 +76,7 @@ class Density:
                 images,
                 means=np.where(space.angles, middle[:, None] + wrap(images.means - middle[:, None]), images.means),
             )
-        for j in np.flatnonzero(space.is_folded):
+        for j in np.flatnonzero(space.is_folded).tolist():
             mirrors = [_image(images, j, sign, shift, low, high) for sign, shift in _mirrors(space, j)]
             images = blend([images, *mirrors], np.ones((1, 1 + len(mirrors))))
         return Chart(images, low, high)

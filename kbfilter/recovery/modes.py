@@ -100,7 +100,7 @@ def log_level(density: Density, mass: float) -> Array:
 
 
 def pieces(density: Density, levels: Array) -> Array:
-    """Where a one-dimensional log density is above `levels`, as intervals (step, piece, 2), in order; NaN pads the rest."""
+    """Where a one-dimensional log density is above `levels`, as intervals (step, piece, 2) padded with NaN."""
     found = []
     for rows in blocks(len(density), density.mixture.components * 100):
         part = density[rows]

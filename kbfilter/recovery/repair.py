@@ -32,7 +32,7 @@ def repair(points: Array, weights: Array) -> Array:
 
 def _tree_order(points: Array, levels: int) -> Array:
     """An order in which every aligned run of 2, 4, 8, ... atoms is a compact cell."""
-    order = np.arange(points.shape[1])
+    order: Array = np.arange(points.shape[1])
     for level in range(levels):
         order = order.reshape(2**level, -1)
         cells = points[:, order]

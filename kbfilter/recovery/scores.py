@@ -24,7 +24,7 @@ def row_scores(density: Density, truth: Array, levels: Array) -> dict[str, Array
 
 
 def _energy_score(density: Density, truth: Array) -> Array:
-    """E|X − x| − E|X − X′| / 2, which in one dimension is the CRPS."""
+    """E|X − x| − E|X − X'| / 2, which in one dimension is the CRPS."""
     space, scores = density.space, []
     partners = np.random.default_rng(0).permutation(ENERGY_POINTS)
     for rows in blocks(len(density), ENERGY_POINTS * (density.mixture.components + space.size**2)):

@@ -93,7 +93,9 @@ def _chunked(piece: xr.Dataset, key: str) -> dict[Any, dict[str, Any]]:
         if "time" in variable.dims and variable.size:
             steps = max(1, min(STEPS_PER_CHUNK, piece.sizes["time"], 2**21 * piece.sizes["time"] // variable.size))
             encoding[name] = {key: tuple(steps if dim == "time" else size for dim, size in variable.sizes.items())}
-    return encoding | {"time": encoding.get("time", {}) | pinned for pinned in _time_encoding(piece).values()}
+    for name, pinned in _time_encoding(piece).items():
+        encoding[name] = encoding.get(name, {}) | pinned
+    return encoding
 
 
 def _write_netcdf(path: Path, piece: xr.Dataset, is_first: bool) -> None:

@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -42,7 +42,7 @@ def encode(root: Any, classes: Iterable[type], code: Mapping[str, Any]) -> xr.Da
     def node_of(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             # The order in memory steers BLAS's rounding, so it is kept.
-            order = "F" if value.flags.f_contiguous and not value.flags.c_contiguous else "C"
+            order: Literal["C", "F"] = "F" if value.flags.f_contiguous and not value.flags.c_contiguous else "C"
             parts = buffers.setdefault(value.dtype.name, [])
             parts.append(value.ravel(order))
             return {

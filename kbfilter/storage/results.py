@@ -13,7 +13,8 @@ from kbfilter.labels.frame import Frame, with_zone
 from kbfilter.recovery.estimate import Stored
 
 DIAGNOSTICS = (
-    "observed_channels", "log_likelihood", "surprise", "outlier", "lost", "outside_training", "effective_atoms", "repaired_mass",
+    "observed_channels", "log_likelihood", "surprise", "outlier", "lost", "outside_training",
+    "effective_atoms", "repaired_mass",
 )  # fmt: skip
 SPACE = {
     "centre": "state_centre",
@@ -54,7 +55,8 @@ def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
         raise ValueError("its densities are not valid")
     diagnostics = {name: flat(name) for name in DIAGNOSTICS if name in dataset}
     described = json.loads(dataset.attrs["columns"])
-    columns = Columns(**{key: tuple(value) if isinstance(value, list) else value for key, value in described.items()})
+    lists = {name: tuple(described[name]) for name in ("names", "units", "sentinels")}
+    columns = Columns(**(described | lists))
     return (
         Stored(mixture, flat("atom_point"), flat("atom_weight"), diagnostics),
         space,

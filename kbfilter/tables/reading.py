@@ -56,7 +56,7 @@ def _flattened(dataset: xr.Dataset, source: str) -> pd.DataFrame:
     """A variable with further dimensions becomes one column for each of their labels."""
     if "kbfilter_kind" in dataset.attrs or not dataset.dims:
         raise InputError(f"{source} is not a table of data")
-    along = [dim for dim in ("track", "sequence", "time") if dim in dataset.dims] or [next(iter(dataset.dims))]
+    along = [dim for dim in ("track", "sequence", "time") if dim in dataset.dims] or [str(next(iter(dataset.dims)))]
     columns = {}
     for name, variable in dataset.data_vars.items():
         if along[-1] in variable.dims:

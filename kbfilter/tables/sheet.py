@@ -56,7 +56,7 @@ class Sheet:
             self._require(name, pd.to_numeric(text, errors="coerce").notna() | text.isna(), "is not a number")
             column = text.astype(object).where(text.notna(), np.nan)
         values = column.astype(float)
-        self._require(name, ~np.isinf(values), "is infinite; leave a missing value empty")
+        self._require(name, values.abs() != np.inf, "is infinite; leave a missing value empty")
         return values
 
     def is_mostly_numbers(self, name: str) -> bool:

@@ -42,8 +42,10 @@ class Analogues:
         )
         states, controls = examples.states, examples.drives(later)
         metric = np.r_[np.ones(size), MEMORY_WEIGHT / (states[later, size:].std(0) + 1e-9)]
-        tables = (np.ascontiguousarray(part.T, np.float32) for part in (states[later], states[later - 1], controls))
-        return cls(*tables, examples.state_angles, metric, neighbours, examples.folds[later])
+        atoms, before, drives = (
+            np.ascontiguousarray(part.T, np.float32) for part in (states[later], states[later - 1], controls)
+        )
+        return cls(atoms, before, drives, examples.state_angles, metric, neighbours, examples.folds[later])
 
     @property
     def grain(self) -> Grain:

@@ -85,7 +85,7 @@ class Lattice:
         chances *= (self.spacing[:, None] / spread / np.sqrt(2 * np.pi)).prod(0)[:, None]
         kept = chances.sum(1, keepdims=True)
         chances = (1 - RESTART) * chances / kept + RESTART * self._usual
-        return np.c_[chances, (1 - kept).clip(0)].astype(np.float32)
+        return np.asarray(np.c_[chances, (1 - kept).clip(0)].astype(np.float32))
 
     @cached_property
     def _usual(self) -> Array:

@@ -72,7 +72,7 @@ class HerdedSumRule(ModelSumRule):
         """For the smoother: from a few draws of every atom's move."""
         features = self.atoms.features
         moves = (self.motion.move(self.atoms.points, control, 1.0, key)[0] for key in range(DRAWS_EACH // 2))
-        return np.mean([features.kernel(moved.T, features.landmarks) for moved in moves], 0)
+        return np.asarray(np.mean([features.kernel(moved.T, features.landmarks) for moved in moves], 0))
 
 
 def herd(features: Array, weights: Array, count: int) -> Array:

@@ -116,4 +116,4 @@ class MovingAtoms:
     @cached_property
     def _scouts(self) -> Array:
         examples = self.usual_states.shape[1]
-        return self.usual_states.take(np.arange(examples + self.count) % examples, 1)
+        return np.asarray(self.usual_states.take(np.arange(examples + self.count) % examples, 1))

@@ -43,7 +43,7 @@ def mix(finalists: Sequence[Trial], trials: Trials) -> tuple[Ensemble, tuple[Can
     lead = max(filters, key=lambda k: (totals[k], finalists[k].score))
     if not totals[lead]:
         shares[lead] = STANDBY * stack(finalists[lead].densities[None], trials.is_hedged)[0]
-    kept = [lead, *(k for k in np.flatnonzero(totals) if k != lead)]
+    kept = [lead, *(k for k in np.flatnonzero(totals).tolist() if k != lead)]
     ensemble = assemble([finalists[k] for k in kept], shares[kept])
     share_of = {id(finalists[k]): float(share) for k, share in zip(kept, ensemble.shares, strict=True)}
     return ensemble, tuple(_record(trial, share_of.get(id(trial), 0.0)) for trial in trials.tried)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -67,12 +68,13 @@ class Builder:
 
     def first_guess(self, rule: PublishedRule) -> PublishedRule:
         guess = {
-            "state_bandwidth": 0.5 * np.sqrt(self.examples.space.size),
-            "observation_bandwidth": 1.0 * np.sqrt(max(len(self.readings[0]), 1)),
-            "state_ridge": 4e-4,
-            "observation_ridge": 1e-2,
+            "state_bandwidth": 0.7 * np.sqrt(self.examples.space.size),
+            "observation_bandwidth": 0.65 * np.sqrt(max(len(self.readings[0]), 1)),
+            "state_ridge": 8e-4,
+            "observation_ridge": 1.5e-2,
         }
-        return replace(rule, **{name: float(value) for name, value in guess.items() if getattr(rule, name) is None})
+        free: dict[str, Any] = {name: float(value) for name, value in guess.items() if getattr(rule, name) is None}
+        return replace(rule, **free)
 
     def build(self, rule: PublishedRule) -> Filter:
         assert rule.state_bandwidth and rule.observation_bandwidth and rule.state_ridge and rule.observation_ridge
@@ -141,7 +143,7 @@ def tune_published(trials: Trials, settings: Settings, fixed: PublishedRule, rou
     """Walk along each free setting in turn while the held-out error falls, with finer strides each round."""
     most_atoms = settings.atoms or MOST_ATOMS
     builder = Builder(trials.examples, settings, min(SEARCH_ATOMS, most_atoms))
-    shorter = Trials(trials.examples, trials.runs, window=15 * rounds, on_trial=trials.on_trial)
+    shorter = Trials(trials.examples, trials.runs, window=25 * rounds, on_trial=trials.on_trial)
     errors: dict[str, float] = {}
 
     def error(rule: PublishedRule) -> float:
@@ -157,7 +159,7 @@ def tune_published(trials: Trials, settings: Settings, fixed: PublishedRule, rou
             start = best
             for _ in range(4):
                 step = replace(best, **{name: getattr(best, name) * stride})
-                if error(step) > 0.997 * error(best):
+                if error(step) > 0.99 * error(best):
                     break
                 best = step
             if best is not start:

@@ -1,4 +1,4 @@
-"""Runs to tune a published rule on when the examples have no order, made by walking among them with the given motion."""
+"""Runs to tune a published rule on, made by walking among unordered examples with the given motion."""
 
 from dataclasses import replace
 

@@ -38,7 +38,7 @@ class Trials:
     runs: Examples  # what they are run on: the same rows, unless those have no order
     window: int = 60  # rows per block
     scored: int = 600  # of those, how many get a density
-    on_trial: Callable[[str], None] = lambda name: None
+    on_trial: Callable[[str], object] = lambda name: None
     is_hedged: bool = False  # see `stack`
     tried: list["Trial"] = field(default_factory=list)
 

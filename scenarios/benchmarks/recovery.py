@@ -101,7 +101,8 @@ def map_and_box(name: str) -> None:
             samples = step.sample(400_000, rng=t).to_numpy()[0]
             masses.append(((boxes[t, :, 0] <= samples) & (samples <= boxes[t, :, 1])).all(1).mean())
     print(
-        f"{name}: MAP within 1% on {np.mean(found):.1%} of {len(found)} multimodal steps; 90% boxes hold {min(masses):.4f} to {max(masses):.4f}"
+        f"{name}: MAP within 1% on {np.mean(found):.1%} of {len(found)} multimodal steps; "
+        f"90% boxes hold {min(masses):.4f} to {max(masses):.4f}"
     )
 
 

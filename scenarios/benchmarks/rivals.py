@@ -1,4 +1,4 @@
-"""What else learns a filter from the same rows. Fitting gives a function from a track to its means and log densities."""
+"""Other learned filters. Fitting one gives a function from a track to its means and log densities."""
 
 import warnings
 from collections.abc import Callable

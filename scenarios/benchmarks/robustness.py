@@ -103,13 +103,17 @@ def kill() -> None:
         subprocess.run([*COMMAND, "out.nc"], check=True)
         equal += xr.load_dataset("out.nc").equals(whole)
     print(
-        f"20 kills: the output was the earlier file or the finished one {intact} times; resuming gave the same result {equal} times"
+        f"20 kills: the output was the earlier file or the finished one {intact} times; "
+        f"resuming gave the same result {equal} times"
     )
 
 
 def million() -> None:
     write_long(1_000_000)
-    watch = "import sys; from kbfilter.cli import main; main(sys.argv[1:]); print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    watch = (
+        "import sys; from kbfilter.cli import main; main(sys.argv[1:]); "
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
     start = time.perf_counter()
     peak = int(subprocess.check_output([sys.executable, "-c", watch, *COMMAND[3:], "million.nc"]))
     with xr.open_dataset("million.nc") as result:
@@ -117,7 +121,8 @@ def million() -> None:
             np.isfinite(result[name]).all() for name in ("state_mean", "state_cov", "state_map", "state_box")
         )
         print(
-            f"{result.sizes['time']:,} steps in {time.perf_counter() - start:.0f} s, peak {peak / 1e6:.2f} GB, finite: {is_finite}"
+            f"{result.sizes['time']:,} steps in {time.perf_counter() - start:.0f} s, "
+            f"peak {peak / 1e6:.2f} GB, finite: {is_finite}"
         )
 
 

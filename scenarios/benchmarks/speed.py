@@ -152,7 +152,7 @@ def scale() -> Iterator[Row]:
     script = (
         "import resource, sys, time, kbfilter as kb; train = kb.simulators.lorenz().simulate(int(sys.argv[1]), 0); "
         "model = kb.KernelBayesFilter(rng=0); start = time.perf_counter(); model.fit(*train); "
-        "print(time.perf_counter() - start, [line.split()[1] for line in open('/proc/self/status') if 'VmHWM' in line][0])"
+        "print(time.perf_counter() - start, open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     small, large = (
         subprocess.check_output([sys.executable, "-c", script, rows]).split() for rows in ("20000", "200000")

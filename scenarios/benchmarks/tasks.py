@@ -78,7 +78,10 @@ def forecasts(folders: list[Path]) -> Iterator[str]:
         )
         box, truth = future.credible_box(0.9).values, states[t + 1 : t + 21]
         covered.append(((box[..., 0] <= truth) & (truth <= box[..., 1])).all(1))
-    yield f"forecast, linear, 1 to 20 steps: KL at most {np.mean(losses, 0).max():.3f}, coverage {np.mean(covered, 0).min():.3f} to {np.mean(covered, 0).max():.3f}"
+    yield (
+        f"forecast, linear, 1 to 20 steps: KL at most {np.mean(losses, 0).max():.3f}, "
+        f"coverage {np.mean(covered, 0).min():.3f} to {np.mean(covered, 0).max():.3f}"
+    )
 
 
 def known(folders: list[Path]) -> Iterator[str]:
@@ -101,7 +104,10 @@ def known(folders: list[Path]) -> Iterator[str]:
             return last[0]
 
         model.fit_simulator(list(system.start.values()), controls=steer if system.steer else None)
-        yield f"simulator alone, {name}: KL {divergence(name, model):.3f}, against {divergence(name, logged(name)[0]):.3f} from 2,000 logged rows"
+        yield (
+            f"simulator alone, {name}: KL {divergence(name, model):.3f}, "
+            f"against {divergence(name, logged(name)[0]):.3f} from 2,000 logged rows"
+        )
 
 
 def series(folders: list[Path]) -> Iterator[str]:
@@ -133,7 +139,10 @@ def images(folders: list[Path]) -> Iterator[str]:
         .evaluate(*system.simulate(1000, 1))["scores"]
         .to_pandas()
     )
-    yield f"pendulum, 20 by 20 images: RMSE {scores['rmse'].iloc[0]:.3f}, Kalman decoder {scores['rmse'].iloc[1]:.3f}, coverage {scores['coverage'].iloc[0]:.3f}"
+    yield (
+        f"pendulum, 20 by 20 images: RMSE {scores['rmse'].iloc[0]:.3f}, "
+        f"Kalman decoder {scores['rmse'].iloc[1]:.3f}, coverage {scores['coverage'].iloc[0]:.3f}"
+    )
 
 
 TASKS = {task.__name__: task for task in (smoothing, forecasts, known, series, images)}
