@@ -24,7 +24,7 @@ from kbfilter.core.threads import one_thread
 from kbfilter.fitted import Fitted, Recipe, learn, simulate_states
 from kbfilter.inference import smoothing
 from kbfilter.labels.arguments import as_count, as_points
-from kbfilter.labels.columns import Columns, Missing
+from kbfilter.labels.columns import Columns, Missing, some_of
 from kbfilter.labels.frame import Frame
 from kbfilter.labels.sequences import Batch, read_batch
 from kbfilter.labels.training import Bounds, Declared, Periods, Usage
@@ -94,14 +94,13 @@ class KernelBayesFilter:
         if self._fitted is None:
             return f"KernelBayesFilter(rule={self.rule!r}), not fitted"
         schema = self._fitted.schema
-        roles = [
-            f"{len(role.columns)} {role.columns.role}" for role in (schema.states, schema.observations, schema.controls)
-        ]
+        roles = [role.columns for role in (schema.states, schema.observations, schema.controls)]
+        names = [f"  {columns.role}: {some_of(columns.names)}" for columns in roles if len(columns)]
         chosen = [c for c in self._fitted.candidates if c.share]
         lines = [
             f"  {c.share:4.0%}  {c.name} (held-out NLL {c.nll:.3f})" for c in sorted(chosen, key=lambda c: -c.share)
         ]
-        return "\n".join([f"KernelBayesFilter: {', '.join(roles)}", f"  used {self.usage_}", *lines])
+        return "\n".join(["KernelBayesFilter", *names, f"  used: {self.usage_}", *lines])
 
     def _repr_html_(self) -> str:
         table = (

@@ -25,7 +25,7 @@ print("Mean squared error, summed over both coordinates")
 show(errors)
 xr.DataArray(errors, dims=("problem", "filter"), name="mse").to_netcdf(options.out / "published.nc")
 picture = figure(8, 3.5)
-errors.plot.bar(ax=picture.subplots(), rot=0, ylabel="mean squared error", colormap="cividis").legend(
-    bbox_to_anchor=(1, 1), loc="upper left"
-)
+errors.plot.bar(
+    ax=picture.subplots(), rot=0, ylabel="mean squared error", edgecolor="white", colormap="cividis"
+).legend(bbox_to_anchor=(1, 1), loc="upper left")
 picture.savefig(options.out / "published.png")

@@ -1,5 +1,6 @@
 """The command line. It imports the numerical code only once a command is about to run."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from kbfilter.core.errors import InputError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         from kbfilter.cli import commands
 

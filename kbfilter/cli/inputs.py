@@ -10,7 +10,7 @@ import pandas as pd
 
 from kbfilter.cli.parser import DEFAULT_PATTERNS
 from kbfilter.core.errors import InputError
-from kbfilter.labels.columns import Columns
+from kbfilter.labels.columns import Columns, spelling_free
 from kbfilter.labels.schema import Schema
 from kbfilter.loading import load
 from kbfilter.storage import files
@@ -98,7 +98,7 @@ def _matched(sheet: Sheet, columns: Columns, given: Sequence[str] | None) -> dic
     found = roles.match(sheet, given or (columns.names if columns.is_named else [DEFAULT_PATTERNS[columns.role]]))
     if len(found) != len(columns):
         raise InputError(f"the model takes {len(columns)} {columns.role}, and {sheet.source} gives {len(found)}")
-    if {name.casefold() for name in found} == {name.casefold() for name in columns.names}:
+    if set(map(spelling_free, found)) == set(map(spelling_free, columns.names)):
         found = roles.match(sheet, columns.names)
     return dict(zip(columns.names, found, strict=True))
 

@@ -1,6 +1,7 @@
 """What the model knows about one role's columns: their names, units, scales and sentinels."""
 
 import json
+import unicodedata
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,7 +48,7 @@ class Columns:
         table = run.tables.get(self.role)
         if table is None:
             if self.names:
-                raise InputError(f"the model was trained with {self.role} ({_some(self.names)}); pass them too")
+                raise InputError(f"the model was trained with {self.role} ({some_of(self.names)}); pass them too")
             return np.zeros((len(run), 0))
         return self.values(table, run)
 
@@ -76,7 +77,7 @@ class Columns:
         if isinstance(key, int | np.integer) and -len(self) <= key < len(self):
             return int(key) % len(self)
         if (found := find_name(str(key), self.names)) is None:
-            raise InputError(f"{setting} names {key!r}, which is not one of the {self.role} ({_some(self.names)})")
+            raise InputError(f"{setting} names {key!r}, which is not one of the {self.role} ({some_of(self.names)})")
         return found
 
     def select(self, positions: Array) -> "Columns":
@@ -93,7 +94,7 @@ class Columns:
             return list(range(width))
         found = [find_name(name, table.names) for name in self.names]
         if absent := [name for name, position in zip(self.names, found, strict=True) if position is None]:
-            raise InputError(f"the {self.role}{where} lack {_some(absent)}; they have {_some(table.names)}")
+            raise InputError(f"the {self.role}{where} lack {some_of(absent)}; they have {some_of(table.names)}")
         order = [position for position in found if position is not None]
         for name, ours, position in zip(self.names, self.units, order, strict=True):
             if table.units and ours and table.units[position] not in ("", ours):
@@ -101,15 +102,20 @@ class Columns:
         return order
 
 
+def spelling_free(text: str) -> str:
+    """The same for names that differ only in letter case, Unicode form, or spaces against underscores."""
+    return unicodedata.normalize("NFKC", text).casefold().strip().replace(" ", "_")
+
+
 def find_name(name: str, names: Sequence[str]) -> int | None:
-    """Exactly, or else in any letter case if that is unambiguous."""
+    """Exactly, or else in any spelling if that is unambiguous."""
     if name in names:
         return names.index(name)
-    alike = [k for k, other in enumerate(names) if other.strip().casefold() == name.strip().casefold()]
+    alike = [k for k, other in enumerate(names) if spelling_free(other) == spelling_free(name)]
     return alike[0] if len(alike) == 1 else None
 
 
-def _some(names: Sequence[str]) -> str:
+def some_of(names: Sequence[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 

@@ -47,7 +47,7 @@ class Usage:
     set_aside: dict[str, int]
 
     def __str__(self) -> str:
-        aside = "".join(f"; {count:,} {reason}" for reason, count in self.set_aside.items())
+        aside = "".join(f"; {reason}: {count:,}" for reason, count in self.set_aside.items())
         runs = f"{self.sequences:,} sequence" + "s" * (self.sequences != 1)
         return f"{self.rows_used:,} of {self.rows:,} rows and {self.transitions:,} transitions in {runs}{aside}"
 
@@ -68,7 +68,7 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
     bounds = _bounds(columns["states"], declared.bounds, periods["states"])
     set_aside = _clean(values, periods, bounds)
     if (used := int(np.isfinite(values["states"][:, 0]).sum())) < LEAST_ROWS:
-        reasons = "".join(f"; {count} {reason}" for reason, count in set_aside.items())
+        reasons = "".join(f"; {reason}: {count}" for reason, count in set_aside.items())
         raise InputError(f"fitting needs at least {LEAST_ROWS} rows with a whole state, and there are {used}{reasons}")
 
     spaces = {role: Space.around(values[role], periods[role], bounds if role == "states" else None) for role in values}

@@ -36,6 +36,7 @@ class Examples:
     observation_space: Space
     counts: Array  # (channel,) which channels hold counts, and so were left unscaled
     memory: tuple[float, ...] = ()
+    rank: int = 256  # the most bumps that a regression may have
 
     @cached_property
     def known(self) -> Array:
@@ -62,11 +63,6 @@ class Examples:
     @property
     def folds(self) -> Array:
         return np.asarray(self.blocks % FOLDS)
-
-    @property
-    def rank(self) -> int:
-        """The most bumps that a regression may have. With memory, more cost much and gain little."""
-        return 128 if self.memory else 256
 
     @property
     def observation_angles(self) -> Array:
@@ -134,7 +130,8 @@ class Examples:
         extras += [self.rows.controls] * controls + [np.roll(self.velocities, -1, 0)] * ahead
         states = np.hstack([self.states[:, : self.space.size], *extras])
         states[np.isnan(states).any(1)] = np.nan
-        return replace(self, states=states, memory=rates)
+        # With memory, a high rank gains little. Only fixed atoms, which a leading sensor needs, can afford it.
+        return replace(self, states=states, memory=rates, rank=128 if rates and not ahead else self.rank)
 
 
 def _running_average(values: Array, rate: float) -> Array:

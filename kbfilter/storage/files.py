@@ -134,6 +134,8 @@ def flat_table(summary: xr.Dataset) -> pd.DataFrame:
     table = {name: pd.Series(steps[name].broadcast_like(steps).to_numpy().ravel()) for name in labels}
     if zone := summary["time"].attrs.get("time_zone"):
         table["time"] = table["time"].dt.tz_localize("UTC").dt.tz_convert(zone)
+    if table["time"].dtype.kind == "M":  # pandas would spell each piece's dates in its own way
+        table["time"] = table["time"].map(pd.Timestamp.isoformat)
     table = {name: column.map(_as_text) if column.dtype.kind == "O" else column for name, column in table.items()}
     for name, variable in summary.data_vars.items():
         rest = [dim for dim in variable.dims if dim not in steps.dims]

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 import pandas as pd
 
 from kbfilter.core.errors import InputError
-from kbfilter.labels.columns import find_name
+from kbfilter.labels.columns import find_name, spelling_free
 from kbfilter.tables.sheet import Sheet
 
 
@@ -26,7 +26,7 @@ def match(sheet: Sheet, patterns: Sequence[str], required: bool = True) -> list[
     for given in patterns:
         for pattern in [given] if find_name(given, sheet.names) is not None else map(str.strip, given.split(",")):
             position = find_name(pattern, sheet.names)
-            alike = [name for name in sheet.names if fnmatchcase(name.casefold(), pattern.casefold())]
+            alike = [name for name in sheet.names if fnmatchcase(spelling_free(name), spelling_free(pattern))]
             if required and position is None and not alike:
                 shown = ", ".join(sheet.names[:12]) + ", ..." * (len(sheet.names) > 12)
                 raise InputError(f"{sheet.source} has no column {pattern!r}; it has {shown}")

@@ -11,6 +11,7 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from kbfilter.core.errors import InputError
+from kbfilter.labels.columns import spelling_free
 
 NOTHING = ("", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "-", "--", "?")
 GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?"
@@ -70,6 +71,10 @@ class Sheet:
         if column.dtype.kind not in "iuf":
             column = column.astype("string").str.strip().replace("", None).astype(object)
         self._require(name, column.notna(), "is empty, and every row needs a label here")
+        spellings: dict[str, Any] = {}
+        for label in column.unique():
+            if (first := spellings.setdefault(spelling_free(str(label)).rstrip("."), label)) != label:
+                self._require(name, column != label, f"looks like {first!r}; spell one run alike, or name two apart")
         return _whole(column)
 
     def times(self, name: str) -> "pd.Series[Any]":
@@ -86,7 +91,7 @@ class Sheet:
                 if column.dtype.kind in "iu"
                 else _whole(self.numbers(name))
             )
-        self._require(name, column.notna(), "is not a time")
+        self._require(name, column.notna(), "is not a time; is this a row of units, notes or totals?")
         return column
 
     def _plain(self, name: str) -> "pd.Series[str]":

@@ -16,9 +16,9 @@ from kbfilter.core.belief import RESTART, Belief, Grain
 from kbfilter.core.space import lift
 from kbfilter.learning.examples import Examples
 
-MOST_ATOMS = 4000
+MOST_ATOMS = 6000
 CONTROL_WIDTH = 0.5
-MEMORY_WEIGHT = 0.3
+MEMORY_WEIGHT = 0.45
 BLUR = 0.004
 
 

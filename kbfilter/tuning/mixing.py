@@ -20,6 +20,7 @@ from kbfilter.updates.density import DensityUpdate
 GOOD_COVERAGE = (0.885, 0.935)  # of the 90% box
 COVERAGE_PRICE = 4.0  # nats a row, per unit of coverage outside that range
 STRETCH = 1.08
+FEW_BLOCKS = 12  # with more, the held-out rows show for themselves what leaving the training region costs
 EXPLORED = 0.04
 EXPLORING = np.r_[0.25 * (WIDTHS >= 2), 0.5]  # the variants that stand for having left the training region
 STANDBY = 1e-4
@@ -57,7 +58,8 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
     watch = Watch.fit(np.concatenate([trace.log_likelihood for trace in members[0].traces]), present)
     widening = _covering(members, weights / weights.sum(), Widening(WIDTHS, shares / weights[:, None]))
     is_tied = np.array([[_is_tied_to_training(trial.member)] for trial in members])
-    unexplored = is_tied * min(examples.unexplored, 0.5) * (examples.unexplored > EXPLORED)
+    is_scarce = examples.blocks.max() < FEW_BLOCKS and examples.unexplored > EXPLORED
+    unexplored = is_tied * is_scarce * min(examples.unexplored, 0.5)
     return Ensemble(
         tuple(trial.member for trial in members),
         weights / weights.sum(),

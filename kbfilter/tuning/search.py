@@ -64,13 +64,13 @@ def _lag(trial: Trial, rivals: Sequence[Trial]) -> float:
 
 
 def _walk(best: Trial, at: Option, options: Sequence[Option], run: Callable[[Option], Trial]) -> tuple[Trial, Option]:
-    """Step through ordered options, one way or the other, while the score rises."""
+    """Step through ordered options while the score rises. A step back must gain more, as it risks more."""
     position = options.index(at)
-    for stride in (1, -1):
+    for stride, margin in ((1, 0.01), (-1, 0.04)):
         start = position
         while 0 <= position + stride < len(options):
             trial = run(options[position + stride])
-            if trial.rough_score <= best.rough_score + 0.01:
+            if trial.rough_score <= best.rough_score + margin:
                 break
             best, position = trial, position + stride
         if position != start:
