@@ -21,12 +21,14 @@ from kbfilter.core.kernels import Kernel
 from kbfilter.core.limits import require_within
 from kbfilter.core.mixture import chain
 from kbfilter.core.threads import one_thread
-from kbfilter.fitted import Fitted, Recipe, learn, simulate_states
+from kbfilter.fitted import Fitted, learn
 from kbfilter.inference import smoothing
 from kbfilter.labels.arguments import as_count, as_points
 from kbfilter.labels.columns import Columns, Missing, some_of
 from kbfilter.labels.frame import Frame
+from kbfilter.labels.recipe import Recipe
 from kbfilter.labels.sequences import Batch, read_batch
+from kbfilter.labels.simulated import simulate_states
 from kbfilter.labels.training import Bounds, Declared, Periods, Usage
 from kbfilter.lazy import LazyPosterior, is_lazy
 from kbfilter.learning.given import GaussianModel, Likelihood, Simulator

@@ -19,6 +19,7 @@ from kbfilter.labels.arguments import as_count, as_probability
 from kbfilter.labels.sequences import read_batch
 from kbfilter.posterior import Posterior
 from kbfilter.storage import files
+from kbfilter.storage.flat import flat_table
 from kbfilter.tables import roles
 from kbfilter.tables.reading import open_sheet
 from kbfilter.tables.sheet import Notation
@@ -105,7 +106,7 @@ def _run(options: Namespace, arguments: dict[str, Any]) -> None:
         pieces.write_result(job, runs, options.out, options.workers, options.scheduler)
         return
     for number, piece in enumerate(pieces.in_memory(job, runs)):
-        files.flat_table(piece).to_csv(sys.stdout, header=number == 0, index=False)
+        flat_table(piece).to_csv(sys.stdout, header=number == 0, index=False)
 
 
 def _runs(options: Namespace, model: KernelBayesFilter, wanted: tuple[str, ...]) -> list[roles.TableRun]:

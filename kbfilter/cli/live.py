@@ -10,7 +10,7 @@ import pandas as pd
 from kbfilter.cli import inputs
 from kbfilter.cli.pieces import Job
 from kbfilter.core.errors import InputError
-from kbfilter.storage.files import flat_table
+from kbfilter.storage.flat import flat_table
 from kbfilter.tables.sheet import Notation
 from kbfilter.tables.text import find_separator, named
 from kbfilter.tracker import Tracker
