@@ -144,8 +144,9 @@ class KernelBayesFilter:
         if observations is None and (states is None or self.sensor is None):
             raise InputError("fit needs observations; for a series with no true states, call fit(observations=series)")
         runs = read_batch(states=states, observations=observations, controls=controls).runs
-        seed = int(
-            self.rng if isinstance(self.rng, int | np.integer) else np.random.default_rng(self.rng).integers(2**31)
+        seed = (
+            int(self.rng if isinstance(self.rng, int | np.integer) else np.random.default_rng(self.rng).integers(2**31))
+            % 2**63
         )
         declared = Declared(self.periodic, self.bounds, self.periodic_observations, self.missing)
         with one_thread(), _bar(desc="fitting", unit=" candidates") as bar:

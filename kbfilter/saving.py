@@ -31,7 +31,7 @@ from kbfilter.storage import files, objects
 from kbfilter.transitions import analogue, lattice, modelled, moving, published
 from kbfilter.transitions.kalman import KalmanSumRule
 from kbfilter.tuning import baselines, mixing
-from kbfilter.updates import bayes, density, reveal
+from kbfilter.updates import bayes, density, reveal, shift
 from kbfilter.updates.kalman import KalmanUpdate
 
 
@@ -53,7 +53,8 @@ CLASSES = (
     filtering.Filter, filtering.HistoryFilter, filtering.Carry, belief.Belief,
     moving.MovingAtoms, lattice.Lattice, analogue.Analogues, published.SumRule, KalmanSumRule,
     modelled.ModelSumRule, modelled.HerdedSumRule,
-    density.DensityUpdate, bayes.BayesUpdate, bayes.ExampleObservations, KalmanUpdate, reveal.RevealUpdate,
+    density.DensityUpdate, shift.ShiftUpdate,
+    bayes.BayesUpdate, bayes.ExampleObservations, KalmanUpdate, reveal.RevealUpdate,
     motion.LearnedMotion, lags.LagMotion, given.GivenMotion, given.GivenSensor,
     sensor.SensorBank, locator.Locator, saturation.SaturatingSensor,
     readings.ReadingSensor, counts.CountSensor, decoder.Decoder,

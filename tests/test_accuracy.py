@@ -102,6 +102,14 @@ def test_counts():
     assert grid_divergence(posterior, grid_filter(system, test, grid), grid) < 0.02
 
 
+def test_ten_coordinates_come_close_to_the_kalman_filter():
+    rng = np.random.default_rng(0)
+    states = signal.lfilter([0.4], [1, -0.9], rng.normal(size=(1700, 10)), axis=0)
+    readings = rng.normal(states, 0.3)
+    report = kb.KernelBayesFilter(rng=0).fit(states[:1500], readings[:1500]).evaluate(states[1500:], readings[1500:])
+    assert report["nll"] < report["scores"].sel(estimator="kalman decoder", metric="nll") + 0.25
+
+
 def test_shared_noise_is_cancelled():
     def run(seed):
         states, _ = wander(2000, seed)

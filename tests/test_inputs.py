@@ -255,6 +255,11 @@ def test_constant_and_duplicate_columns(rule):
     assert coverage(posterior.marginal(0), NEW_STATES) > 0.82
 
 
+def test_a_state_that_never_changes():
+    summary = fit(np.full(400, 5.0), READINGS[:400]).smooth(NEW_READINGS[:30]).summary()
+    np.testing.assert_allclose(summary["state_box"], 5, atol=1e-3)
+
+
 def test_sparse_counts_and_a_target_at_rest():
     rng = np.random.default_rng(0)
     states = np.repeat(STATES[:400], 5)

@@ -127,7 +127,7 @@ def test_bad_files_get_a_clear_error(model, tmp_path):
             kb.load(path)
 
 
-@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format-*")), ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", sorted(FIXTURES.iterdir()), ids=lambda folder: folder.name)
 def test_files_of_every_released_format_still_open(folder):
     """Never regenerate these. A new format gets a new folder."""
     expected = pd.read_csv(folder / "result.csv")

@@ -13,6 +13,7 @@ from kbfilter.core.pooling import pool_atoms
 from kbfilter.core.space import TURN, Space, wrap
 from kbfilter.recovery.repair import repair
 
+FINEST = 1e-7  # single precision resolves no less
 GOLDEN = 0.6180339887
 
 
@@ -72,6 +73,7 @@ class Cloud:
             return self.density
         blur, fallback, sharpness, usual_atoms = self.grain
         points, weights = thin(self.points, self.valid_weights, most_atoms or usual_atoms)
+        blur = np.maximum(blur, FINEST)
         if not space.is_flat:
             points = _unfolded(points, weights, space)
         pooled = pool_atoms(points, weights, blur=blur, fallback=fallback, sharpness=sharpness, most=most_components)

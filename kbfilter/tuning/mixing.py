@@ -16,6 +16,7 @@ from kbfilter.transitions.moving import MovingAtoms
 from kbfilter.tuning.stacking import stack
 from kbfilter.tuning.trials import Trial, Trials
 from kbfilter.updates.density import DensityUpdate
+from kbfilter.updates.shift import ShiftUpdate
 
 GOOD_COVERAGE = (0.885, 0.935)  # of the 90% box
 COVERAGE_PRICE = 4.0  # nats a row, per unit of coverage outside that range
@@ -75,7 +76,8 @@ def _is_tied_to_training(member: Member) -> bool:
     """A linear or given sensor still works beyond the training states, provided that the atoms can go there."""
     if not (isinstance(member, Filter) and isinstance(member.transition, MovingAtoms | Lattice)):
         return True
-    return isinstance(member.update, DensityUpdate) and any(part.is_curved for part in member.update.sensor.parts)
+    update = member.update.density if isinstance(member.update, ShiftUpdate) else member.update
+    return isinstance(update, DensityUpdate) and any(part.is_curved for part in update.sensor.parts)
 
 
 def _covering(members: Sequence[Trial], shares: Array, widening: Widening) -> Widening:

@@ -19,8 +19,11 @@ from kbfilter.tuning.clues import Clues
 from kbfilter.tuning.settings import Settings
 from kbfilter.tuning.trials import Trial, Trials
 from kbfilter.updates.density import DensityUpdate
+from kbfilter.updates.shift import ShiftUpdate
 
 Memory = tuple[float, ...]
+MANY_COORDINATES = 5
+STARVED = 0.05  # of the atoms left effective after an update
 SKETCH_ATOMS = 384
 RESOLVED = 2.5  # effective atoms per coordinate at which a lattice's error stops mattering
 
@@ -95,6 +98,18 @@ class Workshop:
         name = "residual, moving atoms" + ", sensor sees controls" * controlled + ", whitened" * whitened
         member = Filter(atoms, DensityUpdate(sensor, power), self.trials.examples.space.size, innovations, locator)
         return self.trials.run(_named(name, memory, power), member)
+
+    def shifted(self, trial: Trial) -> list[Trial]:
+        """The same filter with atoms that shift, if reweighting starves it and nothing rules that out."""
+        member, examples = trial.member, self.trials.examples
+        if not (isinstance(member, Filter) and isinstance(member.transition, MovingAtoms)) or member.innovations:
+            return []
+        is_starved = member.size >= MANY_COORDINATES or trial.effective_atoms < STARVED * member.transition.count
+        if not is_starved or self.settings.sensor or self.settings.power or examples.observation_angles.any():
+            return []
+        assert isinstance(member.update, DensityUpdate)
+        name = trial.name.split(", power")[0].replace("moving", "shifting")
+        return [self.trials.run(name, replace(member, update=ShiftUpdate(replace(member.update, power=1.0))))]
 
     def finished(self, trial: Trial, rerun: bool) -> Trial:
         """Give a sketch all its atoms. A leader must `rerun`, as its scores set the width of the result."""

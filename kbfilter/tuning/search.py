@@ -43,6 +43,7 @@ def search(trials: Trials, settings: Settings) -> list[Trial]:
         finalists += analogues
     if has_memory:
         finalists.append(_with_memory(workshop, finalists, power))
+    finalists += [shifted for trial in finalists for shifted in workshop.shifted(trial)]
     if is_free and settings.memory is None:
         if has_memory and len(trials.examples.counts) <= MOST_DECODED_CHANNELS:
             finalists += [_decoded(trials, rates) for rates in HISTORIES]
