@@ -256,7 +256,7 @@ def test_constant_and_duplicate_columns(rule):
 
 
 def test_a_state_that_never_changes():
-    summary = fit(np.full(400, 5.0), READINGS[:400]).smooth(NEW_READINGS[:30]).summary()
+    summary = fit(np.full(400, 5.0), wander(400, 0)[1]).smooth(NEW_READINGS[:30]).summary()
     np.testing.assert_allclose(summary["state_box"], 5, atol=1e-3)
 
 

@@ -20,7 +20,7 @@ from kbfilter.updates.shift import ShiftUpdate
 
 GOOD_COVERAGE = (0.885, 0.935)  # of the 90% box
 COVERAGE_PRICE = 4.0  # nats a row, per unit of coverage outside that range
-STRETCH = 1.08
+STRETCH, MOST_STRETCHES = 1.08, 10
 FEW_BLOCKS = 12  # with more, the held-out rows show for themselves what leaving the training region costs
 EXPLORED = 0.04
 EXPLORING = np.r_[0.25 * (WIDTHS >= 2), 0.5]  # the variants that stand for having left the training region
@@ -96,7 +96,9 @@ def _covering(members: Sequence[Trial], shares: Array, widening: Widening) -> Wi
 
     lowest, covered = cost(widening)
     stride = 1 / STRETCH if covered > most else STRETCH
-    while not least <= covered <= most:
+    for _ in range(MOST_STRETCHES):
+        if least <= covered <= most:
+            break
         option = replace(widening, widths=widening.widths * stride)
         found, covered = cost(option)
         if not found < lowest:
