@@ -13,7 +13,7 @@ from kbfilter.core.features import LowRankFeatures
 from kbfilter.core.kernels import GaussianKernel
 from kbfilter.core.space import TURN
 
-RETRACE_RIDGE = 3e-3
+RETRACE_RIDGE = 8e-3
 
 
 def standard_kernel(width: Array | float, angles: Array) -> GaussianKernel:
@@ -74,7 +74,7 @@ class TrainingAtoms:
         It regresses the ratio of the smoothed to the predicted belief on the features. `expect` takes such
         coefficients (rank, ...) to the function's expected value after each atom's move (atom, ...).
         """
-        features, prior = self.own_features, np.maximum(predicted.weights, 0)
+        features, prior = self.own_features, abs(predicted.weights)  # signs that cancel are noise, and damp the ratio
         covariance = (features.T * prior) @ features + RETRACE_RIDGE * np.eye(features.shape[1])
         excess = np.linalg.solve(covariance, ((later - predicted.weights) @ features).T)
         weights = before.weights * np.maximum(1 + expect(excess).T, 0)
