@@ -193,16 +193,8 @@ class KernelBayesFilter:
         """p(x_t | y_1..T) at every row, or with a `lag`, p(x_t | y_1..t+lag)."""
         if is_lazy(observations):
             return LazyPosterior(partial(self.smooth, lag=lag), observations, controls)
-        batch, ensemble = read_batch(observations=observations, controls=controls), self.fitted.ensemble
-        lag = lag if lag is None else as_count(lag, "lag", 0)
-
-        def smoothed(rows: Rows, shown: Array) -> Series:
-            return Series(
-                [smoothing.smooth(ensemble, rows, lag)[shown] if len(rows) else ensemble.nothing(rows)],
-                ensemble.space,
-            )
-
-        return self._posteriors(batch, self._each(batch, smoothed))
+        batch = read_batch(observations=observations, controls=controls)
+        return self._posteriors(batch, self._smoothed(batch, lag if lag is None else as_count(lag, "lag", 0)))
 
     def forecast(
         self,
@@ -254,12 +246,7 @@ class KernelBayesFilter:
         batch, fitted = read_batch(states=states, observations=observations, controls=controls), self.fitted
         schema, space, runs = fitted.schema, fitted.schema.states.space, batch.runs
         truth = np.concatenate([schema.states.read(run) for run in runs])
-        if smooth:
-            outcomes = self._each(
-                batch, lambda rows, shown: Series([smoothing.smooth(fitted.ensemble, rows)[shown]], space)
-            )
-        else:
-            outcomes = [outcome for _, outcome in self._filtered(batch, None)]
+        outcomes = self._smoothed(batch, None) if smooth else [outcome for _, outcome in self._filtered(batch, None)]
         with one_thread():
             densities = {
                 "kbfilter": Series([part for series, _ in outcomes for part in series.parts], space).density,
@@ -333,7 +320,8 @@ class KernelBayesFilter:
         return Belief(states.space.fold(points).T.astype(np.float32), np.full(len(points), 1 / len(points), np.float32))
 
     def _filtered(self, batch: Batch, prior: Any, keep: bool = True) -> list[tuple[Tracker, Outcome]]:
-        trackers = [self.start(prior) for _ in batch.runs]
+        origin = self.start(prior).position
+        trackers = [Tracker(self.fitted, origin, self._code) for _ in batch.runs]
         prepared = [
             tracker.prepare(run) for tracker, run in zip(trackers, batch.runs, strict=True)
         ]  # every error before any work
@@ -343,6 +331,15 @@ class KernelBayesFilter:
                 parts = [part for part in tracker.advance(run, rows, ticks, bar.update) if keep]
                 results.append((tracker, (Series(parts, self.fitted.ensemble.space), times)))
         return results
+
+    def _smoothed(self, batch: Batch, lag: int | None) -> list[Outcome]:
+        ensemble = self.fitted.ensemble
+
+        def smoothed(rows: Rows, shown: Array) -> Series:
+            part = smoothing.smooth(ensemble, rows, lag)[shown] if len(rows) else ensemble.nothing(rows)
+            return Series([part], ensemble.space)
+
+        return self._each(batch, smoothed)
 
     def _each(self, batch: Batch, work: Callable[[Rows, Array], Any]) -> list[tuple[Any, "pd.Index[Any]"]]:
         prepared = [self.start().prepare(run) for run in batch.runs]

@@ -110,12 +110,12 @@ class Posterior:
 
     def covariance(self) -> xr.DataArray:
         """(time, state, state_other)."""
-        scaled = moments.covariance(self._density) * np.outer(self.space.scale, self.space.scale)
+        scaled = self._series.covariance * np.outer(self.space.scale, self.space.scale)
         return self.frame.label(scaled, "state", "state_other", name="state_cov")
 
     def std(self) -> xr.DataArray:
         """(time, state)."""
-        spreads = np.sqrt(np.diagonal(moments.covariance(self._density), axis1=1, axis2=2)) * self.space.scale
+        spreads = np.sqrt(np.diagonal(self._series.covariance, axis1=1, axis2=2)) * self.space.scale
         return self.frame.label(spreads, "state", name="state_sd", in_units=True)
 
     def moment(self, order: int | Sequence[int], central: bool = False) -> xr.DataArray:

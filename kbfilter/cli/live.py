@@ -37,6 +37,9 @@ def follow(job: Job, options: Namespace) -> None:
         sheet = named(row, header, SOURCE, notation)
         (run,) = inputs.model_runs(sheet, options, fitted.schema, fitted.settings, ("observations", "controls"))
         is_first = not trackers
-        tracker = trackers.setdefault(run.label, job.model.start())
-        flat_table(job.stored(tracker.extend(**run.frames), run)).to_csv(sys.stdout, header=is_first, index=False)
+        if run.label not in trackers:
+            trackers[run.label] = job.model.start()
+        flat_table(job.stored(trackers[run.label].extend(**run.frames), run)).to_csv(
+            sys.stdout, header=is_first, index=False
+        )
         sys.stdout.flush()

@@ -183,11 +183,6 @@ def training_grid(model: KernelBayesFilter, points: int, of: str) -> dict[str, A
         if of == "states"
         else (np.full(space.size, -5.0), np.full(space.size, 5.0))
     )
-    ticks = space.restore_within(
-        np.linspace(
-            np.where(space.angles, -np.pi, low.clip(space.low)),
-            np.where(space.angles, np.pi, high.clip(max=space.high)),
-            points,
-        )
-    )
+    low, high = space.within(low, high)
+    ticks = space.restore_within(np.linspace(low, high, points))
     return dict(zip(role.columns.names, ticks.T, strict=True))

@@ -108,6 +108,18 @@ class Space:
         gap = a - b
         return np.where(self.angles, wrap(gap), gap) if self.angles.any() else np.asarray(gap)
 
+    def above(self, cuts: Array, standard: Array) -> Array:
+        """The same points, with each angle in the turn that starts at its cut. Coordinates are on the last axis."""
+        if not self.angles.any():
+            return standard
+        cuts = np.where(self.angles, cuts, 0)
+        return np.where(self.angles, cuts + np.nan_to_num(standard - cuts, nan=np.nan) % TURN, standard)
+
+    def within(self, low: Array, high: Array) -> tuple[Array, Array]:
+        """A range in standard units, cut back to the bounds. An angle gets the whole circle."""
+        low, high = low.clip(self.low), high.clip(max=self.high)
+        return np.where(self.angles, -np.pi, low), np.where(self.angles, np.pi, high)
+
     def fold(self, standard: Array) -> Array:
         """Wrap angles and reflect off bounds. Coordinates are on the last axis."""
         folded = np.where(self.angles, wrap(standard), standard)

@@ -43,12 +43,9 @@ def simulate_states(
     state, states, used = np.array(start, float).reshape(1, -1), [], []
     if not callable(controls) and controls is not None and len(controls) != steps:
         raise InputError(f"expected {steps} rows of controls, one per step, got {len(controls)}")
-    for t in range(steps):
-        control = (
-            np.zeros(0)
-            if controls is None
-            else np.ravel(controls(state[0], rng) if callable(controls) else np.asarray(controls)[t])
-        )
+    planned = np.zeros((steps, 0)) if controls is None or callable(controls) else np.asarray(controls)
+    for row in planned:
+        control = np.ravel(controls(state[0], rng) if callable(controls) else row)
         state = transition.draw((state.copy(), control), rng, state.shape, "transition")
         states.append(state[0])
         used.append(control)

@@ -116,8 +116,8 @@ def marginal_quantiles(density: Density, levels: Array) -> Array:
 def marginal_cdf(density: Density, values: Array) -> Array:
     """(step, coordinate) at `values` (step or 1, coordinate)."""
     charts = marginal_charts(density)
-    cuts = np.where(density.space.angles, np.hstack([chart.low for chart in charts]), 0)
-    values = np.where(density.space.angles, cuts + np.nan_to_num(values - cuts, nan=np.nan) % TURN, values)
+    values = np.broadcast_to(values, (len(density), density.space.size))
+    values = density.space.above(np.hstack([chart.low for chart in charts]), values)
     pieces = np.split(values[..., None], len(charts), 1)
     return np.hstack([cdf(chart, piece)[0][..., 0] for chart, piece in zip(charts, pieces, strict=True)]).clip(0, 1)
 
@@ -126,8 +126,7 @@ def span(density: Density) -> tuple[Array, Array]:
     """Corners that take in nearly all of every step."""
     space, ends = density.space, marginal_quantiles(density, np.array([0.002, 0.998]))
     low, high = ends[..., 0].min(0), ends[..., 1].max(0)
-    low, high = low - 0.05 * (high - low), high + 0.05 * (high - low)
-    return np.where(space.angles, -np.pi, low.clip(space.low)), np.where(space.angles, np.pi, high.clip(max=space.high))
+    return space.within(low - 0.05 * (high - low), high + 0.05 * (high - low))
 
 
 def box(density: Density, mass: float, smallest: bool = False) -> tuple[Array, Array]:
@@ -192,9 +191,7 @@ def _peeled_tails(density: Density, mass: float) -> Array:
     Starting from everything, peel off whichever face sheds the most log volume for the mass it loses.
     """
     chart, size = density.chart, density.space.size
-    points = density.quadrature(PEELED_POINTS)
-    cut = np.where(density.space.angles, chart.low, 0)[:, None]
-    points = np.where(density.space.angles, cut + (points - cut) % TURN, points).mT
+    points = density.space.above(chart.low[:, None], density.quadrature(PEELED_POINTS)).mT
     faces = np.stack([points, -points], 2).reshape(len(points), 2 * size, -1)
     order = faces.argsort(2)
     ranked, steps = np.take_along_axis(faces, order, 2), np.arange(len(points))

@@ -89,14 +89,7 @@ class Density:
         for rows in blocks(len(self), cost * count, cells=200_000):
             images = chart.images[rows]
             for some in blocks(count, cost, cells=200_000):
-                at = points[rows, some]
-                if space.angles.any():
-                    at = np.where(
-                        space.angles,
-                        chart.low[rows, None].clip(-9) + np.pi + wrap(at - chart.low[rows, None].clip(-9) - np.pi),
-                        at,
-                    )
-                logs[rows, some] = images.log_density(at)
+                logs[rows, some] = images.log_density(space.above(chart.low[rows, None], points[rows, some]))
         if not space.is_flat:
             logs[~space.contains(points) & ~np.isnan(logs)] = -np.inf
         return logs

@@ -85,10 +85,8 @@ def _modes(density: Density) -> tuple[Array, Array]:
 
 
 def _component_means(density: Density) -> Array:
-    chart, angles = density.chart, density.space.angles
-    cut = np.where(angles, chart.low, 0)[:, None]
-    means = density.mixture.means
-    return np.where(angles, cut + (means - cut) % (2 * np.pi), means).clip(chart.low[:, None], chart.high[:, None])
+    low, high = density.chart.low[:, None], density.chart.high[:, None]
+    return density.space.above(low, density.mixture.means).clip(low, high)
 
 
 def log_level(density: Density, mass: float) -> Array:

@@ -27,6 +27,10 @@ class Series:
             name: np.concatenate([part.diagnostics[name] for part in self.parts]) for name in self.parts[0].diagnostics
         }
 
+    @cached_property
+    def covariance(self) -> Array:
+        return moments.covariance(self.density)
+
     def mean(self) -> Array:
         """Recovery keeps the mean, so only angles and bounds need a density for it."""
         if not self.space.is_flat:

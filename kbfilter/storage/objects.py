@@ -103,8 +103,8 @@ def decode(dataset: xr.Dataset, classes: Iterable[type], code: Mapping[str, Any]
     return visit(tree["root"])
 
 
-def checksum(dataset: xr.Dataset, names: Iterable[str] | None = None) -> str:
+def checksum(dataset: xr.Dataset) -> str:
     digest = hashlib.sha256()
-    for name in sorted(map(str, dataset.data_vars) if names is None else names):
+    for name in sorted(map(str, dataset.data_vars)):
         digest.update(np.ascontiguousarray(dataset[name].to_numpy()).tobytes())
     return digest.hexdigest()

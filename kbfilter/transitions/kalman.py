@@ -33,11 +33,8 @@ class KalmanSumRule:
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         mean, covariance = belief.latent
-        if len(self.rule.drives):
-            matrix = self.rule.advance(control, elapsed) @ self._to_landmarks
-            covariance = matrix @ covariance @ matrix.T + self._noise
-        else:
-            matrix, covariance = self._matrix, self._spread(covariance)
+        matrix = self._driven(control, elapsed)
+        covariance = matrix @ covariance @ matrix.T + self._noise if len(self.rule.drives) else self._spread(covariance)
         mean = matrix @ mean
         total = self._total @ mean
         # Ridge regression leaks a little mass each step.
@@ -47,13 +44,18 @@ class KalmanSumRule:
     def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         """The Rauch-Tung-Striebel step, on features."""
         atoms, ahead = self.rule.atoms, predicted.latent[1]
-        matrix = self.rule.advance(control, elapsed) @ self._to_landmarks if len(self.rule.drives) else self._matrix
+        matrix = self._driven(control, elapsed)
         gaps = ((later - predicted.weights) @ atoms.own_features).T
         shift = before.latent[1] @ (matrix.T @ np.linalg.solve(ahead + 1e-6 * np.eye(len(ahead)), gaps))
         return np.asarray(before.weights + (atoms.smoother @ shift).T)
 
     def without(self, fold: int) -> "KalmanSumRule":
         return replace(self, rule=self.rule.without(fold))
+
+    def _driven(self, control: Array, elapsed: float) -> Array:
+        if not len(self.rule.drives):
+            return self._matrix
+        return np.asarray(self.rule.advance(control, elapsed) @ self._to_landmarks)
 
     def _spread(self, covariance: Array) -> Array:
         """Hands back the very same array once it has settled, which tells the update that its gain has too."""

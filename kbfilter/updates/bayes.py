@@ -1,7 +1,7 @@
 """Kernel Bayes' rule as published: no sensor density, only the examples' own observations."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -85,4 +85,4 @@ class BayesUpdate:
         return self.examples.observe(belief)
 
     def without(self, fold: int) -> "BayesUpdate":
-        return replace(self)  # a hidden atom has no prior weight, and so gets none
+        return self  # a hidden atom has no prior weight, and so gets none
