@@ -12,6 +12,7 @@ from kbfilter.core.errors import InputError
 from kbfilter.inference import ensemble, filtering
 from kbfilter.labels import clock, columns, schema, training
 from kbfilter.learning import (
+    committee,
     counts,
     decoder,
     given,
@@ -59,7 +60,7 @@ CLASSES = (
     sensor.SensorBank, locator.Locator, saturation.SaturatingSensor,
     readings.ReadingSensor, counts.CountSensor, decoder.Decoder,
     history.RunningAverages, history.Innovations, noise.NoiseDraws, noise.ChannelNoise,
-    trend.Trend, regression.Regression, regression.Basis,
+    trend.Trend, committee.Committee, regression.Regression, regression.Basis,
     atoms.TrainingAtoms, features.LowRankFeatures, mixture.Mixture, space.Space,
     kernels.GaussianKernel, kernels.LaplaceKernel, kernels.MaternKernel,
 )  # fmt: skip

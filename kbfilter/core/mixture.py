@@ -67,6 +67,10 @@ class Mixture:
         covariances = self.covariances[:, :, coordinates][..., coordinates]
         return Mixture(self.weights, self.means[..., coordinates], covariances)
 
+    def widened(self, factor: float) -> "Mixture":
+        """Each component's spread times `factor`, about its own mean."""
+        return Mixture(self.weights, self.means, self.covariances * factor**2)
+
     def log_terms(self, points: Array) -> Array:
         """Log of each weighted component (step, component, point) at `points` (step or 1, point, coordinate)."""
         white = self.whiteners @ (points.mT[:, None] - self.means[..., None])

@@ -1,12 +1,14 @@
 """Motion learned from examples: the expected velocity at each state, plus the embedded residuals."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.arrays import Array, pad_to, scattered
+from kbfilter.learning.committee import Committee
 from kbfilter.learning.examples import Examples
 from kbfilter.learning.noise import NoiseDraws, fit_noise
 from kbfilter.learning.trend import MOST_ROWS, Trend, fit_trend
@@ -23,9 +25,29 @@ class Motion(Protocol):
     def without(self, fold: int) -> Self: ...
 
 
+class Moves(NamedTuple):
+    """The training transitions whose controls are known."""
+
+    rows: Array  # where each one ends
+    inputs: Array  # (input, move): the state and its memory, then the drives
+    angles: Array  # (input,)
+    velocities: Array  # (coordinate, move)
+    folds: Array
+
+    @classmethod
+    def of(cls, examples: Examples) -> "Moves":
+        later = examples.arrivals[np.isfinite(examples.rows.controls[examples.arrivals]).all(1)]
+        examples.require_transitions(later)
+        later, width = later[scattered(len(later), MOST_ROWS)], examples.space.size * (1 + len(examples.memory))
+        drives = examples.drives(later)
+        inputs = np.c_[examples.states[later - 1, :width], drives].T
+        angles = np.r_[examples.state_angles[:width], np.zeros(drives.shape[1], bool)]
+        return cls(later, inputs, angles, examples.velocities[later].T, examples.folds[later])
+
+
 @dataclass(frozen=True)
 class LearnedMotion:
-    trend: Trend
+    trend: Trend | Committee
     noise: NoiseDraws
     memory: tuple[float, ...]
     usual_controls: Array  # (control, example), drawn from where a control is unknown
@@ -35,23 +57,32 @@ class LearnedMotion:
 
     @classmethod
     def fit(cls, examples: Examples, rank: int | None = None) -> "LearnedMotion":
-        rows, later, size = examples.rows, examples.arrivals, examples.space.size
-        later = later[np.isfinite(rows.controls[later]).all(1)]
-        examples.require_transitions(later)
-        later, width = later[scattered(len(later), MOST_ROWS)], size * (1 + len(examples.memory))
-        drives = examples.drives(later)
-        inputs = np.c_[examples.states[later - 1, :width], drives].T
-        angles = np.r_[examples.state_angles[:width], np.zeros(drives.shape[1], bool)]
-        velocities = examples.velocities[later].T
-        trend, residuals = fit_trend(
-            inputs, angles, examples.folds[later], velocities, np.zeros(size, bool), rank or examples.rank
-        )
-        noise, spreads = fit_noise(residuals), trend(inputs)[1]
+        moves, angles = Moves.of(examples), np.zeros(examples.space.size, bool)
+        fitted = fit_trend(moves.inputs, moves.angles, moves.folds, moves.velocities, angles, rank or examples.rank)
+        return cls._around(*fitted, moves, examples)
+
+    @classmethod
+    def averaging(cls, trends: Mapping[int, Trend], examples: Examples) -> "LearnedMotion":
+        """From trends that were fitted on these examples, each with only so many of their state's coordinates."""
+        moves = Moves.of(examples)
+        drives = np.arange(max(trends), len(moves.inputs))
+        committee = Committee(tuple(trends.values()), tuple(np.r_[:width, drives] for width in trends))
+        residuals = np.empty(moves.velocities.shape)
+        for fold in np.unique(moves.folds):
+            held = moves.folds == fold
+            centre, spread = committee.without(fold)(moves.inputs[:, held])
+            residuals[:, held] = (moves.velocities[:, held] - centre) / spread
+        return cls._around(committee, residuals, moves, examples)
+
+    @classmethod
+    def _around(cls, trend: Trend | Committee, residuals: Array, moves: Moves, examples: Examples) -> "LearnedMotion":
+        noise, spreads = fit_noise(residuals), trend(moves.inputs)[1]
         score = float(noise.log_density(residuals.T[None]).mean() - np.log(spreads).sum(0).mean())
-        usual = rows.controls[later[scattered(len(later), 4096)]].T.astype(np.float32)
-        spread = np.ones(examples.states.shape[1])
-        spread[:width] = np.outer([1, *examples.memory], np.median(spreads, axis=1)).ravel()
-        return cls(trend, NoiseDraws(noise), examples.memory, usual, drives.shape[1] > len(usual), spread, score)
+        usual = examples.rows.controls[moves.rows[scattered(len(moves.rows), 4096)]].T.astype(np.float32)
+        remembered = np.outer([1, *examples.memory], np.median(spreads, axis=1)).ravel()
+        step_spread = pad_to(remembered, examples.states.shape[1], 0, 1.0)
+        is_timed = len(moves.inputs) > len(remembered) + len(usual)
+        return cls(trend, NoiseDraws(noise), examples.memory, usual, is_timed, step_spread, score)
 
     def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
         size, count = self.noise.shape.size, points.shape[1]

@@ -48,7 +48,7 @@ class NoiseDraws:
         """Noise (coordinate, count) and its importance weights (count,)."""
         table, shape = key % TABLES, self.shape
         if (count, table) not in self._tables:
-            wide = Mixture(shape.weights, shape.means, shape.covariances * (1 + 0.3 / shape.size) ** 2)
+            wide = shape.widened(1 + 0.3 / shape.size)
             noise = wide.quadrature(count, table)
             importance = np.exp(shape.log_density(noise) - wide.log_density(noise))[0]
             self._tables[count, table] = (

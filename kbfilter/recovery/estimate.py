@@ -72,7 +72,7 @@ class Widening:
     def variants(self, member: int, mixture: Mixture, covariance: Array) -> list[Mixture]:
         """Those with a share. None of them moves the mean."""
         wanted = self.shares[member] > 0
-        variants = [replace(mixture, covariances=mixture.covariances * width**2) for width in self.widths[wanted[:-1]]]
+        variants = [mixture.widened(width) for width in self.widths[wanted[:-1]]]
         return [*variants, broadened(mixture, covariance)] if wanted[-1] else variants
 
     def apply(self, mixtures: Sequence[Mixture], member_shares: Array, covariance: Array) -> Mixture:

@@ -1,13 +1,18 @@
-"""Fit a series with no true states, choosing how many lags make up its state."""
+"""Fit a series with no true states, averaging motions that look back by different numbers of lags."""
 
+import math
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from kbfilter.inference.ensemble import Ensemble
 from kbfilter.inference.filtering import Filter
+from kbfilter.learning.examples import Examples
 from kbfilter.learning.lags import LagMotion, with_lags
 from kbfilter.learning.motion import LearnedMotion
+from kbfilter.learning.noise import NoiseDraws
+from kbfilter.learning.trend import Trend
 from kbfilter.recovery.estimate import AS_IS
 from kbfilter.transitions.moving import MovingAtoms
 from kbfilter.tuning.mixing import Candidate, assemble
@@ -19,35 +24,58 @@ LAGS = (1, 2, 3, 5, 8, 13, 25)
 MOST_INPUTS = 32
 PATIENCE = 3
 RANK = 400
+MOST_AVERAGED = 4
+WORTHWHILE = 0.005  # nats a row
 
 
 def fit_series(trials: Trials, settings: Settings) -> tuple[Ensemble, tuple[Candidate, ...]]:
     """Each candidate's score is its held-out log density one step ahead."""
     examples, space = trials.examples, trials.examples.space
-    motions: dict[int, LearnedMotion] = {}
-    for lags in LAGS:
-        lagged = with_lags(examples, lags)
-        if motions and (
-            lags * space.size > MOST_INPUTS or len(lagged.arrivals) < max(10 * lags, len(examples.arrivals) / 4)
-        ):
-            break
-        trials.on_trial(f"series, {lags} lags")
-        motions[lags] = LearnedMotion.fit(lagged, RANK)
-        best = max(
-            motions,
-            key=lambda lags: (
-                motions[lags].score - 0.005 * np.log(lags) - 2 * lags * space.size**2 / len(examples.arrivals)
-            ),
-        )
-        if len(motions) - list(motions).index(best) > PATIENCE + 1:
-            break
-    lagged = with_lags(examples, best)
+    motions = _ranked_motions(trials)
+    chosen, motion = _committee(motions, examples)
+    lagged = with_lags(examples, max(chosen))
+    # Each lag's length scale was tuned on the very rows that measure the noise, which tells on a short series.
+    motion = replace(motion, noise=NoiseDraws(motion.noise.shape.widened(1 + 2 * max(chosen) / len(examples.arrivals))))
     atoms = MovingAtoms.around(
-        lagged.states[lagged.known], LagMotion(motions[best]), space, settings.atoms or 512, settings.seed
+        lagged.states[lagged.known], LagMotion(motion), space, settings.atoms or 512, settings.seed
     )
     member = Filter(replace(atoms, restart=0.0), RevealUpdate(space, examples.observation_space), space.size)
     record = (
-        Candidate(f"series, {lags} lags", np.nan, space.log_volume - motion.score, float(lags == best))
-        for lags, motion in motions.items()
+        Candidate(f"series, {lags} lags", np.nan, space.log_volume - motions[lags].score, (lags in chosen) / len(chosen))
+        for lags in sorted(motions)
     )
     return assemble([trials.run("series", member)], AS_IS[None]), tuple(record)
+
+
+def _ranked_motions(trials: Trials) -> dict[int, LearnedMotion]:
+    """One motion for each number of lags, best first."""
+    examples, size = trials.examples, trials.examples.space.size
+    motions: dict[int, LearnedMotion] = {}
+
+    def loss(lags: int) -> float:
+        return math.log(lags) * 0.005 + 2 * lags * size**2 / len(examples.arrivals) - motions[lags].score
+
+    for tried, lags in enumerate(LAGS):
+        lagged = with_lags(examples, lags)
+        if tried and (lags * size > MOST_INPUTS or len(lagged.arrivals) < max(10 * lags, len(examples.arrivals) / 4)):
+            break
+        trials.on_trial(f"series, {lags} lags")
+        motions[lags] = LearnedMotion.fit(lagged, RANK)
+        if tried - LAGS.index(min(motions, key=loss)) > PATIENCE:
+            break
+    return {lags: motions[lags] for lags in sorted(motions, key=loss)}
+
+
+def _committee(motions: dict[int, LearnedMotion], examples: Examples) -> tuple[list[int], LearnedMotion]:
+    """Add the runners-up to the best motion wherever their average pays for its extra time."""
+
+    def average(chosen: list[int]) -> LearnedMotion:
+        trends = {lags * examples.space.size: cast(Trend, motions[lags].trend) for lags in chosen}
+        return LearnedMotion.averaging(trends, with_lags(examples, max(chosen)))
+
+    chosen, runners_up = list(motions)[:1], list(motions)[1:MOST_AVERAGED]
+    best = motions[chosen[0]]
+    for lags in runners_up:
+        if (wider := average([*chosen, lags])).score > best.score + WORTHWHILE:
+            chosen, best = [*chosen, lags], wider
+    return chosen, best
