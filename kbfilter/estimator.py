@@ -317,7 +317,7 @@ class KernelBayesFilter:
         points = states.space.standardise(as_points(prior, states.columns))
         if not len(points) or np.isnan(points).any():
             raise InputError("the prior needs one or more samples with no missing values")
-        return Belief(states.space.fold(points).T.astype(np.float32), np.full(len(points), 1 / len(points), np.float32))
+        return Belief.even(states.space.fold(points).T)
 
     def _filtered(self, batch: Batch, prior: Any, keep: bool = True) -> list[tuple[Tracker, Outcome]]:
         origin = self.start(prior).position

@@ -25,6 +25,7 @@ from kbfilter.learning import (
     regression,
     saturation,
     sensor,
+    tiles,
     trend,
 )
 from kbfilter.recovery import estimate
@@ -60,7 +61,7 @@ CLASSES = (
     sensor.SensorBank, locator.Locator, saturation.SaturatingSensor,
     readings.ReadingSensor, counts.CountSensor, decoder.Decoder,
     history.RunningAverages, history.Innovations, noise.NoiseDraws, noise.ChannelNoise,
-    trend.Trend, committee.Committee, regression.Regression, regression.Basis,
+    trend.Trend, committee.Committee, tiles.Tiling, regression.Regression, regression.Basis,
     atoms.TrainingAtoms, features.LowRankFeatures, mixture.Mixture, space.Space,
     kernels.GaussianKernel, kernels.LaplaceKernel, kernels.MaternKernel,
 )  # fmt: skip

@@ -1,6 +1,7 @@
 """Array helpers that every layer shares."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -35,10 +36,26 @@ def effective_count(weights: Array) -> Array:
 
 def systematic_indices(weights: Array, count: int, offset: float = 0.5) -> Array:
     """`count` sorted indices in proportion to non-negative `weights` (systematic resampling)."""
-    edges = weights.cumsum(dtype=np.float64)
-    ends = (edges * (count / edges[-1]) + offset).astype(np.intp)
+    # In fixed point, as a running sum of integers is five times as fast as one of floats.
+    ends = (weights * (count * 2.0**32 / float(weights.sum()))).astype(np.int64)
+    ends[0] += int(offset * 2**32)
+    ends = ends.cumsum() >> 32
     ends[-1] = count  # whatever the rounding
-    return np.bincount(ends, minlength=count + 1)[:count].cumsum()
+    return np.bincount(ends)[:count].cumsum()
+
+
+def rough_order(values: Array) -> Array:
+    """`argsort` to about three digits, and twice as fast: each value carries its position in its last bits."""
+    positions, spare = _positions(len(values))
+    keys = values.astype(np.float32, copy=False).view(np.int32) & ~spare
+    keys |= positions
+    keys.view(np.float32).sort()
+    return np.asarray(keys & spare, np.intp)
+
+
+@cache
+def _positions(count: int) -> tuple[Array, int]:
+    return np.arange(count, dtype=np.int32), 2 ** (count - 1).bit_length() - 1
 
 
 def log_sum_exp(values: Array, axis: int) -> Array:

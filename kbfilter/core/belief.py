@@ -12,13 +12,18 @@ RESTART = 1e-5
 """The chance, at each step, that the target is somewhere else altogether. It lets a lost filter recover."""
 
 
-class Belief(NamedTuple):
+@dataclass(slots=True)  # the quickest kind to make, and a step makes two
+class Belief:
     """A kernel mean embedding, in standard units. The user's state coordinates come first."""
 
     points: Array  # (coordinate, atom)
     weights: Array  # (atom,), summing to 1
     parents: Array | None = None  # where atoms move, the atom that each came from
     latent: tuple[Array, ...] = ()  # whatever else a rule carries, such as a covariance
+
+    @classmethod
+    def even(cls, points: Array) -> "Belief":
+        return cls(points.astype(np.float32), np.full(points.shape[1], 1 / points.shape[1], np.float32))
 
 
 @dataclass(frozen=True)

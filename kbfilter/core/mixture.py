@@ -55,6 +55,12 @@ class Mixture:
         """Standard deviations (step, component, coordinate)."""
         return np.asarray(np.sqrt(np.diagonal(self.covariances, axis1=2, axis2=3)))
 
+    @property
+    def detail(self) -> Array:
+        """(step, coordinate): the narrowest that a common component gets in each coordinate, given the others."""
+        is_common = self.weights >= self.weights.max(1, keepdims=True).clip(max=0.1)
+        return np.asarray(((self.whiteners**2).sum(2) * is_common[..., None]).max(1) ** -0.5)
+
     def mean(self) -> Array:
         return np.asarray(np.einsum("tk,tkd->td", self.weights, self.means))
 

@@ -21,7 +21,7 @@ def wrap(radians: Array) -> Array:
 
 def lift(columns: Array, angles: Array) -> Array:
     """Replace each angle in `columns` (coordinate, point) by its cosine, and append its sine."""
-    if not angles.any():
+    if not np.count_nonzero(angles):
         return columns
     lifted = np.concatenate([columns, np.sin(columns[angles])])
     lifted[np.flatnonzero(angles)] = np.cos(columns[angles])

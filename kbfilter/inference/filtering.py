@@ -1,18 +1,20 @@
 """The one step function, which serves batch runs, live tracking, smoothing and forecasts."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kbfilter.core.arrays import Array
-from kbfilter.core.belief import Belief, Rows, Transition, Update
+from kbfilter.core.belief import Belief, Grain, Rows, Transition, Update
+from kbfilter.core.mixture import Mixture
 from kbfilter.learning.decoder import Decoder
 from kbfilter.learning.history import Innovations
 from kbfilter.learning.locator import Locator
-from kbfilter.recovery.cloud import Cloud
+from kbfilter.recovery.cloud import Cloud, Tape
 
 CONVINCING = 7.0  # nats
 
@@ -26,9 +28,11 @@ class Carry:
     prior: Belief | None = None  # the user's, until the first row has used it
     trust: float = 1.0
     missed: bool = False
+    answer: Mixture | None = None  # a decoder's last, from which a forecast may set off
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     predicted: Belief
     filtered: Belief
     log_likelihood: float
@@ -55,7 +59,7 @@ class Filter:
 
     def steps(self, carry: Carry, rows: Rows) -> Iterator[Step]:
         viewed = self.innovations(rows, carry.history)[0] if self.innovations else rows
-        transition, update, locator = self.transition, self.update, self.locator
+        transition, update, poor = self.transition, self.update, self.locator.poor if self.locator else -math.inf
         belief, prior, missed = carry.belief, carry.prior, carry.missed
         timing = zip(rows.controls, rows.elapsed.tolist(), rows.numbers.tolist(), strict=True)
         for t, (evidence, (control, elapsed, number)) in enumerate(
@@ -66,18 +70,27 @@ class Filter:
             else:
                 predicted = transition.predict(belief, control, elapsed, number)
             belief, log_likelihood = update.apply(predicted, evidence)
-            step = Step(
-                predicted, belief, log_likelihood, is_fresh, locator is not None and log_likelihood < locator.poor
-            )
+            step = Step(predicted, belief, log_likelihood, is_fresh, log_likelihood < poor)
             if step.missed and missed:  # one miss alone may be a wild reading
                 step = self._relocated(step, rows.observations[t], evidence)
             belief, missed = step.filtered, step.missed
             yield step
 
     def run(self, carry: Carry, rows: Rows) -> Trace:
-        _, beliefs, log_likelihoods, _, missed = zip(*self.steps(carry, rows), strict=True)
-        carry = Carry(beliefs[-1], rows.observations[-1] if self.innovations else None, missed=missed[-1])
-        return Trace(self.cloud(beliefs), np.array(log_likelihoods), np.ones(len(rows)), carry)
+        tape, log_likelihoods = self.tape(len(rows)), []
+        for step in self.steps(carry, rows):
+            tape.append(step.filtered.points, step.filtered.weights)
+            log_likelihoods.append(step.log_likelihood)
+        carry = Carry(step.filtered, rows.observations[-1] if self.innovations else None, missed=step.missed)
+        return Trace(tape.cloud(), np.array(log_likelihoods), np.ones(len(rows)), carry)
+
+    def tape(self, steps: int) -> Tape:
+        return Tape(steps, self._grain)
+
+    @cached_property
+    def _grain(self) -> Grain:
+        grain = self.transition.grain
+        return grain._replace(blur=grain.blur[: self.size], fallback=grain.fallback[: self.size])
 
     def _relocated(self, step: Step, observation: Array, evidence: Any) -> Step:
         """Start again from where the observation points, if that explains it far better."""
@@ -90,14 +103,6 @@ class Filter:
             if log_likelihood > step.log_likelihood + CONVINCING
             else step
         )
-
-    def cloud(self, beliefs: Sequence[Belief]) -> Cloud:
-        first = beliefs[0].points
-        is_fixed = all(belief.points is first for belief in beliefs)
-        points = first[None, : self.size] if is_fixed else np.array([belief.points[: self.size] for belief in beliefs])
-        grain = self.transition.grain
-        grain = grain._replace(blur=grain.blur[: self.size], fallback=grain.fallback[: self.size])
-        return Cloud(points, np.array([belief.weights for belief in beliefs]), grain)
 
     def without(self, fold: int) -> "Filter":
         return replace(self, transition=self.transition.without(fold), update=self.update.without(fold))
@@ -114,8 +119,8 @@ class HistoryFilter:
         # It cannot use a prior, so it stays out until the averages have outlived one.
         if carry.prior is not None:
             trust = trust * (rows.numbers * min(self.decoder.history.rates)).clip(1e-20, 1) ** 8
-        last = Belief(density[-1:].quadrature(256)[0].T.astype(np.float32), np.full(256, 1 / 256, np.float32))
-        return Trace(Cloud.of(density), np.full(len(rows), np.nan), trust, Carry(last, history, carry.prior, trust[-1]))
+        carry = Carry(None, history, carry.prior, trust[-1], answer=density[-1:])
+        return Trace(Cloud.of(density), np.full(len(rows), np.nan), trust, carry)
 
     def without(self, fold: int) -> "HistoryFilter":
         return HistoryFilter(self.decoder.without(fold))

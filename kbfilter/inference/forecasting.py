@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from kbfilter.core.arrays import Array, blocks, row_key
-from kbfilter.core.belief import Grain, Rows
+from kbfilter.core.belief import Belief, Grain, Rows
 from kbfilter.core.space import Space
 from kbfilter.inference.ensemble import Ensemble, Progress
 from kbfilter.inference.filtering import Carry, Filter
@@ -42,12 +42,13 @@ def forecast_observations(
 def _observed(lead: Filter, carry: Carry, rows: Rows, seed: int) -> Iterator[tuple[Array, Array]]:
     last = None if carry.history is None else carry.history[:, None]
     for number, step in zip(rows.numbers.tolist(), lead.steps(carry, rows), strict=True):
-        points, weights, _, _ = lead.update.observe(step.predicted, np.random.default_rng(row_key(seed, number)))
+        expected = lead.update.observe(step.predicted, np.random.default_rng(row_key(seed, number)))
+        points = expected.points
         if lead.innovations:
             plain, fresh = np.split(points, 2)
             persistent = fresh + lead.innovations.persistence[:, None] * (np.nan if last is None else last)
             last = points = np.where(np.isnan(persistent), plain, persistent)
-        yield np.nan_to_num(points), weights
+        yield np.nan_to_num(points), expected.weights
 
 
 def _filters_only(ensemble: Ensemble, progress: Progress) -> tuple[Ensemble, Progress]:
@@ -56,8 +57,8 @@ def _filters_only(ensemble: Ensemble, progress: Progress) -> tuple[Ensemble, Pro
     kept, carries = list(filters), progress.carries
     decoded = [(k not in filters) * ensemble.shares[k] * carry.trust for k, carry in enumerate(carries)]
     starts = [carries[k] for k in kept]
-    if sum(decoded) > 0.5:
-        answer = carries[np.argmax(decoded)].belief
+    if sum(decoded) > 0.5 and (density := carries[np.argmax(decoded)].answer):
+        answer = Belief.even(density.quadrature(256)[0].T)
         starts = [replace(carries[k], belief=member.transition.start(answer)) for k, member in filters.items()]
     shares, widening = ensemble.shares[kept], replace(ensemble.widening, shares=ensemble.widening.shares[kept])
     fewer = replace(ensemble, members=tuple(filters.values()), shares=shares / shares.sum(), widening=widening)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from kbfilter.core.arrays import Array
-from kbfilter.core.belief import Belief, Rows
+from kbfilter.core.belief import Rows
 from kbfilter.inference.ensemble import Ensemble
 from kbfilter.inference.filtering import Carry, Filter, Step, Trace
+from kbfilter.recovery.cloud import Cloud
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import Pending
 
@@ -26,9 +27,16 @@ def smooth(ensemble: Ensemble, rows: Rows, lag: int | None = None) -> Pending:
         whole = 0 if lag is None else max(last - lag, 0)
         weights = [_retraced(member, steps, rows, t, t + (lag or 0))[0] for t in range(whole)]
         weights += _retraced(member, steps, rows, whole, last)
-        cloud = member.cloud([Belief(step.filtered.points, w) for step, w in zip(steps, weights, strict=True)])
+        cloud = _cloud(member, steps, weights)
         traces.append(Trace(cloud, np.array([step.log_likelihood for step in steps]), np.ones(len(rows)), Carry()))
     return ensemble.combine(traces, rows, 0.0)[0]
+
+
+def _cloud(member: Filter, steps: Sequence[Step], weights: Sequence[Array]) -> Cloud:
+    tape = member.tape(len(steps))
+    for step, own in zip(steps, weights, strict=True):
+        tape.append(step.filtered.points, own)
+    return tape.cloud()
 
 
 def _retraced(member: Filter, steps: Sequence[Step], rows: Rows, first: int, last: int) -> list[Array]:
@@ -73,7 +81,7 @@ def most_probable_path(ensemble: Ensemble, rows: Rows) -> Array:
     member = ensemble.lead
     steps = list(member.steps(Carry(), rows))
     smoothed = _retraced(member, steps, rows, 0, len(rows) - 1)
-    cloud = member.cloud([step.filtered for step in steps])
+    cloud = _cloud(member, steps, [step.filtered.weights for step in steps])
     kept = np.argsort(-np.array(smoothed), 1)[:, :VITERBI_ATOMS]
     places = np.take_along_axis(cloud.points, kept[:, None], 2).mT
     # An atom's weight is a mass. Where atoms crowd together, the same mass means a higher density.

@@ -47,4 +47,4 @@ class Locator:
             return None
         points = self.states.copy()
         points[: self.size] += moves
-        return Belief(points, np.full(points.shape[1], 1 / points.shape[1], np.float32))
+        return Belief.even(points)

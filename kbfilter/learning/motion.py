@@ -105,12 +105,13 @@ class LearnedMotion:
         centre, spread = self.trend(np.nan_to_num(inputs))
         return np.where(np.isfinite(inputs).all(0), (examples.velocities[rows].T - centre) / spread, np.nan).T
 
-    def finest_spread(self, states: Array) -> Array:
+    def finest_spread(self, inputs: Array) -> Array:
         """The narrowest that the noise commonly gets in each coordinate, given the others."""
-        shape = self.noise.shape
-        common = shape.weights[0] >= min(0.1, shape.weights.max())
-        narrowest = (shape.whiteners[0, common] ** 2).sum(1).max(0) ** -0.5
-        return np.asarray(narrowest * np.quantile(self.trend(states)[1], 0.15, axis=1))
+        return np.asarray(self.noise.shape.detail[0] * np.quantile(self.trend(inputs)[1], 0.15, axis=1))
+
+    def tiled(self, examples: Examples) -> "LearnedMotion":
+        assert isinstance(self.trend, Trend)
+        return replace(self, trend=self.trend.tiled(Moves.of(examples).inputs, self.noise.shape.detail[0]))
 
     def without(self, fold: int) -> "LearnedMotion":
         return replace(self, trend=self.trend.without(fold))

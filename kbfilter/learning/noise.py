@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.memo import Memo
 from kbfilter.core.mixture import Mixture, blend, chain
 from kbfilter.core.pooling import pool_atoms
 
@@ -46,20 +47,17 @@ class NoiseDraws:
 
     def draws(self, count: int, key: int) -> tuple[Array, Array]:
         """Noise (coordinate, count) and its importance weights (count,)."""
-        table, shape = key % TABLES, self.shape
-        if (count, table) not in self._tables:
-            wide = shape.widened(1 + 0.3 / shape.size)
-            noise = wide.quadrature(count, table)
-            importance = np.exp(shape.log_density(noise) - wide.log_density(noise))[0]
-            self._tables[count, table] = (
-                np.ascontiguousarray(noise[0].T, np.float32),
-                importance.astype(np.float32),
-            )
-        return self._tables[count, table]
+        return self._tables.get((count, key % TABLES), self._table)
+
+    def _table(self, which: tuple[int, int]) -> tuple[Array, Array]:
+        wide = self.shape.widened(1 + 0.3 / self.shape.size)
+        noise = wide.quadrature(*which)
+        importance = np.exp(self.shape.log_density(noise) - wide.log_density(noise))[0]
+        return np.ascontiguousarray(noise[0].T, np.float32), importance.astype(np.float32)
 
     @cached_property
-    def _tables(self) -> dict[tuple[int, int], tuple[Array, Array]]:
-        return {}
+    def _tables(self) -> Memo[tuple[int, int], tuple[Array, Array]]:
+        return Memo(8 * TABLES)
 
 
 @dataclass(frozen=True)
@@ -90,6 +88,12 @@ class ChannelNoise:
         below = np.einsum("ck,ckt->ct", shapes.weights, ndtr((TICKS - shapes.means) / shapes.spreads))
         return np.asarray(ndtri(below.clip(1e-4, 1 - 1e-4)), np.float32)
 
+    @property
+    def detail(self) -> Array:
+        """(channel,) how narrow each channel's noise gets, given the others."""
+        alone = self.shapes.detail[:, 0]
+        return alone if self.correlation is None else alone / np.sqrt(np.linalg.inv(self.correlation).diagonal())
+
     def cells(self, residuals: Array, channels: Array) -> Array:
         """Where `residuals` (..., channel, point) fall in the flattened tables."""
         position = residuals * np.float32(CELLS_PER_SPREAD)
@@ -104,7 +108,7 @@ class ChannelNoise:
         logs = self.log_densities.take(cells)
         if self.correlation is None or len(channels) < 2:
             return np.asarray(logs.sum(-2))
-        coupling, height = self._copula(channels)
+        coupling, height = self._copulas.get(channels.tobytes(), self._copula)
         scores = self.normal_scores.take(cells)
         logs += scores * (coupling @ scores)
         return np.asarray(logs.sum(-2) + height)
@@ -118,20 +122,16 @@ class ChannelNoise:
         columns = zip(scores, self.normal_scores, inside, strict=True)
         return np.stack([np.interp(score, table[rising], TICKS[rising]) for score, table, rising in columns])
 
-    def _copula(self, channels: Array) -> tuple[Array, float]:
-        key, known = channels.tobytes(), self._copulas
-        if key not in known:
-            assert self.correlation is not None
-            if len(known) > 256:
-                known.clear()
-            block = self.correlation[np.ix_(channels, channels)]
-            coupling = 0.5 * (np.eye(len(block)) - np.linalg.inv(block))
-            known[key] = coupling.astype(np.float32), -0.5 * float(np.linalg.slogdet(block)[1])
-        return known[key]
+    def _copula(self, packed_channels: bytes) -> tuple[Array, float]:
+        assert self.correlation is not None
+        channels = np.frombuffer(packed_channels, np.intp)
+        block = self.correlation[np.ix_(channels, channels)]
+        coupling = 0.5 * (np.eye(len(block)) - np.linalg.inv(block))
+        return coupling.astype(np.float32), -0.5 * float(np.linalg.slogdet(block)[1])
 
     @cached_property
-    def _copulas(self) -> dict[bytes, tuple[Array, float]]:
-        return {}
+    def _copulas(self) -> Memo[bytes, tuple[Array, float]]:
+        return Memo(256)
 
 
 def _correlation(scores: Array, present: Array) -> Array | None:

@@ -55,6 +55,9 @@ class ReadingSensor:
         centre, spread = self.trend(points)
         return np.asarray(centre + spread * self.noise.sample(points.shape[1], rng))
 
+    def tiled(self, states: Array) -> "ReadingSensor":
+        return replace(self, trend=self.trend.tiled(states, self.noise.detail))
+
     def without(self, fold: int) -> "ReadingSensor":
         return replace(self, trend=self.trend.without(fold))
 

@@ -73,6 +73,9 @@ class Regression:
     def __call__(self, inputs: Array) -> Array:
         """Outputs (output, point) at `inputs` (input, point), in single precision."""
         inputs, weights = inputs.astype(np.float32, copy=False), self._single
+        if not len(self.basis.centres):
+            slopes, level = self._line
+            return np.asarray(np.dot(slopes, lift(inputs, self.basis.angles)) + level)
         if inputs.shape[1] * weights.shape[1] < 200_000:
             return np.asarray(weights @ self.basis(inputs))
         parts = blocks(inputs.shape[1], weights.shape[1], cells=100_000)  # stays in the processor's cache
@@ -84,3 +87,9 @@ class Regression:
     @cached_property
     def _single(self) -> Array:
         return self.coefficients.astype(np.float32)
+
+    @cached_property
+    def _line(self) -> tuple[Array, Array]:
+        slopes = self.coefficients[:, 1 : self.basis.linear_size] / self.basis.scale
+        level = self.coefficients[:, :1] - slopes @ self.basis.shift[:, None]
+        return slopes.astype(np.float32), level.astype(np.float32)

@@ -11,7 +11,8 @@ from kbfilter.core.space import lift, wrap
 from kbfilter.learning.lengths import tune_design
 from kbfilter.learning.noise import fit_noise
 from kbfilter.learning.regression import Regression
-from kbfilter.learning.ridge import Design, Solution
+from kbfilter.learning.ridge import PROBES, Design, Solution
+from kbfilter.learning.tiles import Tiles, Tiling
 
 MOST_ROWS = 30_000  # more would cost time and change little
 LEAST_SPREAD = 1e-5
@@ -30,9 +31,27 @@ class Trend:
     spread_range: Array  # (2, output, 1), so that it is never extrapolated
     angles: Array  # (output,) regressed as a cosine and a sine
     most_doubt: Array  # (output, 1) the most that uncertainty may add to the variance, as a multiple of it
+    tiling: Tiling | None = None
 
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
         """The centre (output, point) and spread (output, point or 1) at `inputs` (input, point)."""
+        return self._exact(inputs) if self.tiling is None else self._tiles(inputs)
+
+    def tiled(self, inputs: Array, detail: Array) -> "Trend":
+        """Read from tiles around `inputs`, if that is faster and loses nothing; see `Tiling.coarsest`."""
+        basis = self.centre.basis
+        if len(self.angles) * (len(inputs) + 2) > len(basis.centres) + PROBES or not len(basis.centres):
+            return self
+        if basis.angles.any() or self.has_angles:
+            return self
+        return replace(self, tiling=Tiling.coarsest(self._exact, inputs, basis.rates / basis.scale, detail))
+
+    @cached_property
+    def _tiles(self) -> Tiles:
+        assert self.tiling is not None
+        return Tiles(self._exact, self.tiling)
+
+    def _exact(self, inputs: Array) -> tuple[Array, Array]:
         outputs, (spread, most), size = self.centre(inputs), self.spread_range, self._lifted_size
         if self.log_spread is not None:
             spread = np.exp(self.log_spread(inputs).clip(-30, 20)).clip(spread, most)

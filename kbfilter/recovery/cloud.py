@@ -81,6 +81,28 @@ class Cloud:
         return replace(pooled, means=pooled.means + drift[:, None])
 
 
+class Tape:
+    """Gathers a cloud step by step. Copying at once lets each step reuse the last one's memory, which is in cache."""
+
+    def __init__(self, steps: int, grain: Grain) -> None:
+        self._steps, self._grain, self._done = steps, grain, 0
+
+    def append(self, points: Array, weights: Array) -> None:
+        """`points` (coordinate, atom) may have more coordinates than the grain. They are left out."""
+        if not self._done:
+            self._first, self._points = points, points[None, : len(self._grain.blur)]
+            self._weights = np.empty((self._steps, len(weights)), weights.dtype)
+        elif points is not self._first:
+            if len(self._points) == 1:
+                self._points = self._points.repeat(self._steps, 0)
+            self._points[self._done] = points[: len(self._grain.blur)]
+        self._weights[self._done] = weights
+        self._done += 1
+
+    def cloud(self) -> Cloud:
+        return Cloud(self._points, self._weights, self._grain)
+
+
 def _unfolded(points: Array, weights: Array, space: Space) -> Array:
     """Atoms on a line that fold back to the same ones, but whose density has no sharp edge to smooth over.
 

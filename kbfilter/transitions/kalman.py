@@ -26,10 +26,10 @@ class KalmanSumRule:
 
     def start(self, prior: Belief | None = None) -> Belief:
         atoms = self.rule.atoms
-        points, weights = (atoms.points, atoms.shown / atoms.shown.sum()) if prior is None else prior[:2]
-        features = atoms.features(points.T)
+        source = prior or atoms.start(None)
+        features, weights = atoms.features(source.points.T), source.weights
         mean = weights @ features
-        return atoms.start(prior)._replace(latent=(mean, ((features - mean).T * weights) @ (features - mean)))
+        return replace(atoms.start(prior), latent=(mean, ((features - mean).T * weights) @ (features - mean)))
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         mean, covariance = belief.latent
@@ -59,9 +59,9 @@ class KalmanSumRule:
 
     def _spread(self, covariance: Array) -> Array:
         """Hands back the very same array once it has settled, which tells the update that its gain has too."""
-        last = self._last
+        last = self._last.copy()  # another thread may share this model
         if not (last and (last[0] is covariance or abs(last[0] - covariance).max() < SETTLED)):
-            last[:] = covariance, self._matrix @ covariance @ self._matrix.T + self._noise
+            self._last[:] = last = [covariance, self._matrix @ covariance @ self._matrix.T + self._noise]
         return last[1]
 
     @cached_property

@@ -1,5 +1,7 @@
 """Fixed atoms on a lattice: in one or two dimensions, a prediction is one matrix product."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -7,19 +9,29 @@ from itertools import product
 import numpy as np
 from scipy.ndimage import binary_dilation, binary_fill_holes
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, scattered
 from kbfilter.core.belief import RESTART, Belief, Grain
+from kbfilter.core.memo import Memo
 from kbfilter.learning.motion import LearnedMotion
 from kbfilter.transitions.moving import MovingAtoms
 
 MOST_ATOMS = 900
 MOST_LEAK = 0.02
+MOST_ENTRIES = 3_000_000  # in all the matrices that the training controls call for
+MOST_SETTINGS = 200
+GUESSES = 512
+NOTCH = 0.15  # spreads of the noise, by which one notch moves the state
+
+Setting = tuple[int | None, ...]  # each control's notch, or None where it is unknown
 
 
 @dataclass(frozen=True)
 class Lattice:
     """The lattice covers the training states and a margin. A belief that heads beyond it is handed to
-    moving atoms, and comes back when it returns."""
+    moving atoms, and comes back when it returns.
+
+    Controls are rounded to notches that the noise cannot tell apart, and each setting has a matrix of its own.
+    """
 
     motion: LearnedMotion
     beyond: MovingAtoms
@@ -27,10 +39,14 @@ class Lattice:
     spacing: Array  # (coordinate,)
     cells: Array  # the atom at each lattice position, or −1
     atoms: Array  # (coordinate, atom)
+    notches: tuple[float, ...] = ()  # one size for each control
 
     @classmethod
-    def covering(cls, motion: LearnedMotion, beyond: MovingAtoms, spacing: Array) -> "Lattice | None":
-        """None where the lattice would need too many atoms to be the faster choice."""
+    def covering(cls, motion: LearnedMotion, beyond: MovingAtoms, spacing: Array, inputs: Array) -> "Lattice | None":
+        """None where the lattice would need too many atoms or matrices to be the faster choice.
+
+        `inputs` (input, move) are the motion's own training inputs.
+        """
         states = beyond.usual_states.T
         margin = int(np.ceil((1.5 * motion.step_spread / spacing).max()))
         origin = states.min(0) - margin * spacing
@@ -42,9 +58,13 @@ class Lattice:
         used = binary_fill_holes(binary_dilation(used, iterations=margin))
         if not 32 <= used.sum() <= MOST_ATOMS:
             return None
+        notches = _notches(motion, inputs, len(spacing))
+        settings = np.unique(np.rint(inputs[len(spacing) :] / notches[:, None]), axis=1).shape[1]
+        if settings > min(MOST_SETTINGS, MOST_ENTRIES / used.sum() ** 2):
+            return None
         cells = np.where(used, used.cumsum().reshape(shape) - 1, -1)
         atoms = np.ascontiguousarray((origin + spacing * np.argwhere(used)).T, np.float32)
-        return cls(motion, replace(beyond, count=atoms.shape[1]), origin, spacing, cells, atoms)
+        return cls(motion, replace(beyond, count=atoms.shape[1]), origin, spacing, cells, atoms, tuple(notches.tolist()))
 
     @property
     def grain(self) -> Grain:
@@ -56,14 +76,14 @@ class Lattice:
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         if belief.points is not self.atoms:
             return self._landed(self.beyond.predict(belief, control, elapsed, row))
-        weights = np.dot(belief.weights, self.matrix)
+        weights = belief.weights.dot(self._matrix(control))
         if weights[-1] < MOST_LEAK:
             return Belief(self.atoms, weights[:-1])
         return self.beyond.advance(belief, control, elapsed, row, RESTART)
 
     def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         if before.points is self.atoms and predicted.points is self.atoms:
-            return np.asarray(before.weights * ((later / predicted.weights) @ self.matrix[:, :-1].T))
+            return np.asarray(before.weights * ((later / predicted.weights) @ self._matrix(control)[:, :-1].T))
         if predicted.points is self.atoms:
             predicted = Belief(predicted.latent[0], predicted.latent[1], predicted.latent[2])
             later = self._taken_off(predicted, later)
@@ -72,11 +92,32 @@ class Lattice:
     def without(self, fold: int) -> "Lattice":
         return replace(self, motion=self.motion.without(fold), beyond=self.beyond.without(fold))
 
-    @cached_property
-    def matrix(self) -> Array:
+    def _matrix(self, control: Array) -> Array:
         """The chance of each move (from, to). One more column holds the chance of leaving the lattice."""
+        return self._matrices.get(self._setting(control.tolist()) if self.notches else (), self._built)
+
+    def _setting(self, control: list[float]) -> Setting:
+        pairs = zip(control, self.notches, strict=True)
+        return tuple([None if math.isnan(value) else round(value / notch) for value, notch in pairs])
+
+    @cached_property
+    def _matrices(self) -> Memo[Setting, Array]:
+        return Memo(3 * MOST_ENTRIES // self.atoms.shape[1] ** 2)
+
+    def _built(self, setting: Setting) -> Array:
+        if None not in setting:
+            return self._chances(np.multiply(np.array(setting, float), self.notches))
+        # An unknown control takes the values that it had in training.
+        usual = self.motion.usual_controls.T
+        counts = Counter(
+            tuple(guess if given is None else given for given, guess in zip(setting, self._setting(row), strict=True))
+            for row in usual[scattered(len(usual), GUESSES)].tolist()
+        )
+        return np.asarray(sum(self._matrices.get(one, self._built) * (count / counts.total()) for one, count in counts.items()))
+
+    def _chances(self, control: Array) -> Array:
         atoms, noise = self.atoms, self.motion.noise.shape
-        centre, spread = self.motion.trend(atoms)
+        centre, spread = self.motion.trend(np.r_[atoms, control[:, None].repeat(atoms.shape[1], 1)])
         residuals = ((atoms[:, None] - (atoms + centre)[..., None]) / spread[..., None]).astype(np.float32)
         chances = np.zeros(residuals.shape[1:], np.float32)
         for weight, mean, whitener in zip(noise.weights[0], noise.means[0], noise.whiteners[0], strict=True):
@@ -113,3 +154,15 @@ class Lattice:
         cells = self._cells_of(airborne.points)
         totals = np.bincount(cells + 1, airborne.weights)[cells + 1]
         return np.asarray(later[..., cells] * (cells >= 0) * airborne.weights / totals + 1e-20)
+
+
+def _notches(motion: LearnedMotion, inputs: Array, size: int) -> Array:
+    """For each control, the change that moves the state, or its spread, by `NOTCH` of that spread."""
+    inputs, probe = inputs[:, scattered(inputs.shape[1], 400)], 0.05
+    centre, spread = motion.trend(inputs)
+    slopes = []
+    for control in range(size, len(inputs)):
+        nudged, widened = motion.trend(inputs + probe * (np.arange(len(inputs)) == control)[:, None])
+        moves = ((nudged - centre) / (spread * motion.noise.shape.detail.T)) ** 2 + 2 * np.log(widened / spread) ** 2
+        slopes.append(np.sqrt(moves.sum(0).mean()) / probe)
+    return np.asarray(NOTCH / np.maximum(slopes, 1e-6))

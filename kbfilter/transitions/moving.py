@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array
 
-from kbfilter.core.arrays import Array, row_key, scattered, systematic_indices
+from kbfilter.core.arrays import Array, rough_order, row_key, scattered, systematic_indices
 from kbfilter.core.belief import RESTART, Belief, Grain
 from kbfilter.core.space import Space, lift
 from kbfilter.learning.motion import Motion
@@ -59,7 +59,7 @@ class MovingAtoms:
     def advance(self, belief: Belief, control: Array, elapsed: float, row: int, doubt: float) -> Belief:
         key, settled, size = row_key(self.seed, row), self._settled, self.space.size
         # Resampling by the root of the weight keeps unlikely ideas alive; sorting spreads the draws evenly.
-        roots, order = np.sqrt(belief.weights), belief.points[0].argsort()
+        roots, order = np.sqrt(belief.weights), rough_order(belief.points[0])
         parents = order.take(systematic_indices(roots.take(order), settled, (key >> 16 & 0xFFFF) / 0x10000))
         points = np.empty((len(belief.points), self.count), np.float32)
         points[:, :settled], importance = self.motion.move(belief.points.take(parents, 1), control, elapsed, key)

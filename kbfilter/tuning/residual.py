@@ -10,7 +10,7 @@ from kbfilter.inference.filtering import Filter
 from kbfilter.learning.examples import Examples
 from kbfilter.learning.history import Innovations
 from kbfilter.learning.locator import Locator
-from kbfilter.learning.motion import LearnedMotion, Motion
+from kbfilter.learning.motion import LearnedMotion, Motion, Moves
 from kbfilter.learning.sensor import SensorBank
 from kbfilter.transitions.analogue import Analogues
 from kbfilter.transitions.lattice import Lattice
@@ -61,11 +61,11 @@ class Workshop:
         """With no memory: on a lattice where one resolves the posterior, and otherwise with moving atoms."""
         examples, motion, size = self.trials.examples, self.motion(()), self.trials.examples.space.size
         is_simple = size <= 2 and examples.space.is_flat and not self.settings.atoms
-        if is_simple and isinstance(motion, LearnedMotion) and not examples.drives(examples.arrivals).shape[1]:
-            beyond = self._moving_atoms((), False, 512)
-            spacing = motion.finest_spread(beyond.usual_states) * (0.4 if size == 1 else 1.3)
+        if is_simple and isinstance(motion, LearnedMotion) and not motion.is_timed:
+            beyond, inputs = self._moving_atoms((), False, 512), Moves.of(examples).inputs
+            spacing = motion.finest_spread(inputs) * (0.4 if size == 1 else 1.3)
             for _ in range(3):
-                if not (lattice := Lattice.covering(motion, beyond, spacing)):
+                if not (lattice := Lattice.covering(motion, beyond, spacing, inputs)):
                     break
                 member = Filter(
                     lattice,
@@ -75,7 +75,9 @@ class Workshop:
                     Locator.fit(examples, self.sensor(())),
                 )
                 trial = self.trials.run(_named(f"residual, lattice of {lattice.atoms.shape[1]}", (), power), member)
-                if (resolution := trial.effective_atoms ** (1 / size)) >= RESOLVED:
+                # On a line atoms are cheap, so even the narrow posteriors get enough.
+                resolution = trial.effective_atoms(0.1) if size == 1 else trial.effective_atoms() ** 0.5
+                if resolution >= RESOLVED:
                     return trial
                 spacing = spacing * max(resolution - 0.3, 0.8) / RESOLVED * (1.1 if size == 2 else 0.7)
         return self.moving((), power, sketch=sketch)
@@ -96,7 +98,10 @@ class Workshop:
             innovations = Innovations(self.clues.persistence)
             sensor = sensor.with_innovations(self.examples(memory, controlled), innovations)
         name = "residual, moving atoms" + ", sensor sees controls" * controlled + ", whitened" * whitened
-        member = Filter(atoms, DensityUpdate(sensor, power), self.trials.examples.space.size, innovations, locator)
+        if isinstance(atoms.motion, LearnedMotion):
+            atoms = replace(atoms, motion=atoms.motion.tiled(self.examples(memory, controlled)))
+        update = DensityUpdate(sensor.tiled(atoms.usual_states), power)
+        member = Filter(atoms, update, self.trials.examples.space.size, innovations, locator)
         return self.trials.run(_named(name, memory, power), member)
 
     def shifted(self, trial: Trial) -> list[Trial]:
@@ -104,7 +109,7 @@ class Workshop:
         member, examples = trial.member, self.trials.examples
         if not (isinstance(member, Filter) and isinstance(member.transition, MovingAtoms)) or member.innovations:
             return []
-        is_starved = member.size >= MANY_COORDINATES or trial.effective_atoms < STARVED * member.transition.count
+        is_starved = member.size >= MANY_COORDINATES or trial.effective_atoms() < STARVED * member.transition.count
         if not is_starved or self.settings.sensor or self.settings.power or examples.observation_angles.any():
             return []
         assert isinstance(member.update, DensityUpdate)

@@ -118,9 +118,9 @@ class Trial:
     def squared_error(self) -> float:
         return float((self.errors**2).sum(1).mean())
 
-    @property
-    def effective_atoms(self) -> float:
-        return float(np.median(np.concatenate([effective_count(trace.cloud.weights) for trace in self.traces])))
+    def effective_atoms(self, quantile: float = 0.5) -> float:
+        counts = np.concatenate([effective_count(trace.cloud.weights) for trace in self.traces])
+        return float(np.quantile(counts, quantile))
 
     @cached_property
     def rough_score(self) -> float:

@@ -10,6 +10,7 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.belief import Belief
 from kbfilter.core.conditional import bayes_weights
 from kbfilter.core.features import LowRankFeatures
+from kbfilter.core.memo import Memo
 from kbfilter.learning.ridge import equal_rows
 
 Evidence = tuple[Array, Array, int] | None
@@ -38,15 +39,13 @@ class ExampleObservations:
 
     def on(self, seen: Array) -> tuple[LowRankFeatures, Array]:
         """Features that ignore the channels not `seen`, by setting them equal on both sides."""
-        key, known = seen.tobytes(), self._patterns
-        if key not in known:
-            if len(known) > 64:
-                known.clear()
-            features = self.features
-            if not seen.all():
-                features = LowRankFeatures.fit(features.landmarks * seen, features.kernel, features.rank, 1e-6)
-            known[key] = features, np.asfortranarray(features(self.values * seen), np.float32)
-        return known[key]
+        return self._patterns.get(seen.tobytes(), self._restricted)
+
+    def _restricted(self, packed_seen: bytes) -> tuple[LowRankFeatures, Array]:
+        features, seen = self.features, np.frombuffer(packed_seen, bool)
+        if not seen.all():
+            features = LowRankFeatures.fit(features.landmarks * seen, features.kernel, features.rank, 1e-6)
+        return features, np.asfortranarray(features(self.values * seen), np.float32)
 
     def observe(self, belief: Belief) -> Belief:
         points = np.full((self.size, len(self.values)), np.nan)
@@ -54,8 +53,8 @@ class ExampleObservations:
         return Belief(points, belief.weights)
 
     @cached_property
-    def _patterns(self) -> dict[bytes, tuple[LowRankFeatures, Array]]:
-        return {}
+    def _patterns(self) -> Memo[bytes, tuple[LowRankFeatures, Array]]:
+        return Memo(64)
 
 
 @dataclass(frozen=True)

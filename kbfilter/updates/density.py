@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,10 +15,8 @@ DEEPEST = -50.0  # keeps single precision clear of underflow
 DRAWS = 2048
 
 
-class Likelihood(NamedTuple):
-    tempered: Array  # (atom,) relative to the peak
-    plain: Array  # (atom,) relative to the peak
-    log_peak: float
+Likelihood = tuple[Array, Array, float]
+"""Each atom's likelihood relative to the peak, tempered and plain, and the log of that peak."""
 
 
 @dataclass(frozen=True)
@@ -39,14 +37,13 @@ class DensityUpdate:
     def apply(self, belief: Belief, evidence: tuple[Array, Likelihood | None]) -> tuple[Belief, float]:
         observation, likelihood = evidence
         if likelihood is None or belief.points is not self.atoms:
-            likelihood = self._likelihoods(self.sensor.respond(belief.points), observation[None], len(belief.weights))[
-                0
-            ]
+            responses = self.sensor.respond(belief.points)
+            (likelihood,) = self._likelihoods(responses, observation[None], len(belief.weights))
         tempered, plain, log_peak = likelihood
-        total = np.dot(belief.weights, tempered)
+        total = belief.weights.dot(tempered)
         weights = belief.weights * tempered
         weights /= total
-        fit = total if self.power == 1 else np.dot(belief.weights, plain)
+        fit = total if self.power == 1 else belief.weights.dot(plain)
         return Belief(belief.points, weights), log_peak + math.log(fit)
 
     def observe(self, belief: Belief, rng: np.random.Generator) -> Belief:
@@ -67,4 +64,4 @@ class DensityUpdate:
         logs -= peaks
         plain = np.exp(logs.clip(DEEPEST, 0))
         tempered = plain if self.power == 1 else np.exp((logs * self.power).clip(DEEPEST, 0))
-        return list(map(Likelihood, tempered, plain, peaks[:, 0].tolist()))
+        return list(zip(tempered, plain, peaks[:, 0].tolist(), strict=True))

@@ -42,7 +42,8 @@ class KalmanUpdate:
         if observed @ observed < 1e-6:  # unlike every example
             return belief, similarity
         mean = mean + known.gain @ (observed - expected)
-        return self.atoms.believe(self.atoms.expressed(mean))._replace(latent=(mean, known.after)), similarity
+        weights = self.atoms.believe(self.atoms.expressed(mean)).weights
+        return Belief(belief.points, weights, latent=(mean, known.after)), similarity
 
     def observe(self, belief: Belief, rng: np.random.Generator) -> Belief:
         return self.examples.observe(belief)
@@ -51,7 +52,7 @@ class KalmanUpdate:
         return replace(self, atoms=self.atoms.without(fold))
 
     def _gain(self, covariance: Array, features: Array, pattern: int) -> Gain:
-        last = self._last[0] if self._last and self._last[0].pattern == pattern else None
+        last = next((gain for gain in self._last if gain.pattern == pattern), None)
         if last and last.before is covariance:
             return last
         if last:
@@ -63,8 +64,9 @@ class KalmanUpdate:
         seen = sensor @ covariance
         gain = np.linalg.solve(seen @ sensor.T + noise, seen).T
         after = covariance - gain @ seen
-        self._last[:] = [Gain(pattern, covariance, sensor, noise, gain, (after + after.T) / 2)]
-        return self._last[0]
+        found = Gain(pattern, covariance, sensor, noise, gain, (after + after.T) / 2)
+        self._last[:] = [found]
+        return found
 
     @cached_property
     def _last(self) -> list[Gain]:
