@@ -17,7 +17,7 @@ from kbfilter.core.kernels import GaussianKernel
 from kbfilter.core.limits import require_within
 from kbfilter.core.space import TURN, Space
 from kbfilter.labels.arguments import as_corner, as_count, as_path, as_points, as_probability
-from kbfilter.labels.frame import Frame, without_zone
+from kbfilter.labels.frame import Frame, gathered, without_zone
 from kbfilter.recovery import boxes, modes, moments
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.series import Series
@@ -143,7 +143,7 @@ class Posterior:
     def expect(self, function: Callable[[Array], ArrayLike]) -> xr.DataArray:
         """E f(x), by quadrature. `function` takes points (n, state) and returns (n,) or (n, ...)."""
 
-        def evaluated(points: Array, _: slice) -> Array:
+        def evaluated(points: Array, _: Array) -> Array:
             flat = self.space.restore(points).reshape(-1, points.shape[2])
             values = np.asarray(function(flat), float)
             if values.shape[:1] != flat.shape[:1]:
@@ -166,7 +166,7 @@ class Posterior:
     def modes(self) -> xr.Dataset:
         """`location` (time, mode, state) and `mass` (time, mode), heaviest first. NaN and 0 pad the rest."""
         places, masses = modes.modes(self._density)
-        return xr.Dataset({"location": self._located(places, "mode"), "mass": self.frame.label(masses, "mode")})
+        return gathered({"location": self._located(places, "mode"), "mass": self.frame.label(masses, "mode")})
 
     def density(self, points: Any) -> xr.DataArray:
         """(time, point) at `points` (point, state)."""
@@ -219,7 +219,8 @@ class Posterior:
         """(time, state), with a last dimension `quantile` if there are several."""
         levels = np.array([as_probability(level, "a quantile") for level in np.ravel(q)])
         found = boxes.marginal_quantiles(self._density, levels)
-        labelled = self.frame.label(self._restored_ends(found), "state", "quantile", in_units=True, quantile=levels)
+        labelled = self.frame.label(self._restored_ends(found), "state", "quantile", in_units=True)
+        labelled = labelled.assign_coords(quantile=levels)
         return labelled if np.ndim(q) else labelled.isel(quantile=0)
 
     def probability(self, lower: Any = None, upper: Any = None) -> xr.DataArray:
@@ -285,19 +286,14 @@ class Posterior:
 
     def diagnostics(self) -> xr.Dataset:
         """How far to trust each step. docs/guide.md explains each variable."""
-        found = xr.Dataset({name: self.frame.label(values) for name, values in self._series.diagnostics.items()})
-        if self.space.angles.any():
-            is_undefined = self.space.angles & (abs(self._density.resultant) < NO_DIRECTION)
-            found["no_mean_direction"] = self.frame.label(is_undefined, "state")
-        return found
+        return gathered(self._diagnostics())
 
     def summary(self, ci_prob: float = 0.9) -> xr.Dataset:
         """`state_mean`, `state_sd`, `state_cov`, `state_map`, `state_box`, `box_mass` and the diagnostics."""
-        parts = [self.mean(), self.std(), self.covariance(), self.map(), self.credible_box(ci_prob)]
-        variables = {part.name: part.variable for part in parts} | {"box_mass": parts[-1]["box_mass"].variable}
-        variables |= {name: values.variable for name, values in self.diagnostics().data_vars.items()}
-        coords = {**parts[2].coords.variables, "ci_bound": parts[-1]["ci_bound"].variable}
-        return without_zone(xr.Dataset(variables, coords, {"ci_prob": ci_prob, "settings": self._settings}))
+        box = self.credible_box(ci_prob)
+        parts = {part.name: part for part in (self.mean(), self.std(), self.covariance(), self.map(), box)}
+        parts["box_mass"] = self.frame.label(box.coords.variables["box_mass"].to_numpy().ravel())
+        return without_zone(gathered(parts | self._diagnostics(), ci_prob=ci_prob, settings=self._settings))
 
     def to_dataset(self, ci_prob: float = 0.9, grid: Axes | None = None) -> xr.Dataset:
         """What `save` writes: the summary, the stored form, and with `grid` each state's marginal density."""
@@ -323,6 +319,13 @@ class Posterior:
     @property
     def _density(self) -> Density:
         return self._series.density
+
+    def _diagnostics(self) -> dict[str, xr.DataArray]:
+        found = {name: self.frame.label(values) for name, values in self._series.diagnostics.items()}
+        if self.space.has_angles:
+            is_undefined = self.space.angles & (abs(self._density.resultant) < NO_DIRECTION)
+            found["no_mean_direction"] = self.frame.label(is_undefined, "state")
+        return found
 
     def _take(self, steps: Array, frame: Frame) -> "Posterior":
         return Posterior(self._series.take(steps), frame, self._settings)

@@ -70,8 +70,8 @@ def _pending(embedding: Embedding, space: Space) -> Pending:
     spacing = _spacing(points, weights, embedding, space)
     # Cancelling signs leaves noise that the repaired weights no longer show.
     sharpness = float(effective_count(weights) / effective_count(np.maximum(weights, 0))) ** 0.5
-    cloud = Cloud(points.T[None], weights[None], Grain(1e-3 * spacing, 0.5 * spacing, sharpness, MOST_POOLED_ATOMS))
-    return Pending.plain(cloud, space)
+    grain = Grain(1e-3 * spacing, 0.5 * spacing, sharpness, MOST_POOLED_ATOMS, slight=0)
+    return Pending.plain(Cloud(points.T[None], weights[None], grain), space)
 
 
 def _spacing(points: Array, weights: Array, embedding: Embedding, space: Space) -> Array:

@@ -47,12 +47,16 @@ class Tracker:
         return f"<Tracker of {', '.join(self._fitted.schema.states.columns.names)} after {self._rows:,} rows>"
 
     def step(self, y: Any, control: Any = None, time: Any = None) -> Posterior:
-        """Take one observation, and the control that led to it. Returns a one-row posterior."""
+        """Take one observation, and the control that led to it. Returns a one-row posterior.
+
+        `time` defaults to the time that a labelled `y` carries.
+        """
         schema = self._fitted.schema
         tables = {"observations": read_row(y, "observations", len(schema.observations.columns))}
         if control is not None:
             tables["controls"] = read_row(control, "controls", len(schema.controls.columns))
-        run = Run(tables, None if time is None else pd.Index([time], name="time"))
+        own = tables["observations"].times if time is None else pd.Index([time], name="time")
+        run = Run(tables, None if time is None and kind_of(own) == "rows" else own)
         rows, ticks, times = self.prepare(run)
         with one_thread():
             return self._posterior(list(self.advance(run, rows, ticks)), times)
@@ -85,14 +89,14 @@ class Tracker:
 
     def prepare(self, run: Run) -> tuple[Rows, Ticks, "pd.Index[Any]"]:
         """Check a run's rows and count their steps, changing nothing. Also returns their labels."""
-        schema, recent = self._fitted.schema, self._recent
-        if not self._rows or not len(run):
+        schema, recent, count = self._fitted.schema, self._recent, len(run)
+        if not self._rows or not count:
             ticks = schema.clock.ticks(run)
         elif run.times is None and not schema.clock.uneven:
-            ticks = Ticks(np.ones(len(run)), np.arange(len(run)))
+            ticks = Ticks(np.ones(count), np.arange(count))
         else:
             ticks = schema.clock.ticks_after(recent, run, self._step)
-        times = pd.RangeIndex(self._rows, self._rows + len(run)) if run.times is None else run.times
+        times = self._numbered(count) if run.times is None else run.times
         return schema.rows(run, ticks, self._ticks), ticks, times
 
     def advance(
@@ -140,7 +144,7 @@ class Tracker:
         unseen = np.full((steps, schema.observations.space.size), np.nan, np.float32)
         rows = Rows(unseen, controls.astype(np.float32), np.ones(steps), self._ticks + np.arange(steps))
         if self._recent is None:
-            times: pd.Index[Any] = pd.RangeIndex(self._rows, self._rows + steps)
+            times: pd.Index[Any] = self._numbered(steps)
         else:
             times = following(self._recent, self._step or schema.clock.step, steps)
         if of == "states":
@@ -152,6 +156,9 @@ class Tracker:
             "A forecast of the observations is a density over all their channels",
         )
         return Series(forecast_observations(fitted.ensemble, self._progress, rows, space, fitted.seed), space), times
+
+    def _numbered(self, count: int) -> "pd.Index[Any]":
+        return pd.RangeIndex.from_range(range(self._rows, self._rows + count))
 
     def _posterior(self, parts: Sequence[Estimate], times: "pd.Index[Any]") -> Posterior:
         states = self._fitted.schema.states

@@ -43,12 +43,13 @@ class Rows:
 
 
 class Grain(NamedTuple):
-    """How finely a transition's atoms resolve the state. See `pool_atoms`."""
+    """How finely some atoms resolve the state, and so how much detail a density may take from them."""
 
-    blur: Array
-    fallback: Array
-    sharpness: float
-    most_atoms: int  # more than this are thinned before a density is recovered
+    blur: Array  # (coordinate,) the least standard deviation of any component
+    fallback: Array  # (coordinate,) the standard deviation to assume where there are only an atom or two
+    sharpness: float  # how many independent samples an atom is worth; above 1 for a lattice
+    most_atoms: int  # more than this are thinned first
+    slight: float = 0.03  # nats; a split that gains less is the last, as a filter's own error hides finer ones
 
 
 class Transition(Protocol):

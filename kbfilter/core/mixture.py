@@ -31,7 +31,9 @@ class Mixture:
         return len(self.weights)
 
     def __getitem__(self, steps: slice | Array) -> "Mixture":
-        return Mixture(self.weights[steps], self.means[steps], self.covariances[steps])
+        part = Mixture(self.weights[steps], self.means[steps], self.covariances[steps])
+        vars(part).update({name: vars(self)[name][steps] for name in ("roots", "whiteners") if name in vars(self)})
+        return part
 
     @property
     def components(self) -> int:
@@ -91,11 +93,15 @@ class Mixture:
 
     def draw(self, uniforms: Array) -> Array:
         """Turn `uniforms` (step or 1, sample, 1 + coordinate) into samples (step, sample, coordinate)."""
-        edges = self.weights.cumsum(1)
-        chosen = (uniforms[:, :, :1] * edges[:, None, -1:] > edges[:, None, :-1]).sum(2)
-        steps = np.arange(len(self))[:, None]
-        noise = np.einsum("...de,...e->...d", self.roots[steps, chosen], ndtri(uniforms[:, :, 1:]))
-        return np.asarray(self.means[steps, chosen] + noise)
+        edges, normals = self.weights.cumsum(1), ndtri(uniforms[:, :, 1:])
+        chosen = (uniforms[:, None, :, 0] * edges[:, -1:, None] > edges[:, :-1, None]).sum(1)
+        chosen += self.components * np.arange(len(self))[:, None]
+        means, roots = self.means.reshape(-1, self.size), self.roots.reshape(-1, self.size, self.size)
+        # Coordinate by coordinate, as NumPy is slow along a short last axis.
+        samples = means.T.take(chosen, 1)
+        for j in range(self.size):
+            samples[j:] += roots[:, j:, j].T.take(chosen, 1) * normals[..., j]
+        return np.asarray(samples.transpose(1, 2, 0))
 
     def quadrature(self, count: int, seed: int = 0) -> Array:
         """Equally weighted quasi-random points (step, count, coordinate)."""
@@ -107,22 +113,19 @@ class Mixture:
         steps = np.arange(len(self))[:, None]
         return Mixture(self.weights[steps, order], self.means[steps, order], self.covariances[steps, order])
 
+    def first(self, count: int) -> "Mixture":
+        """Only the first so many components."""
+        return Mixture(self.weights[:, :count], self.means[:, :count], self.covariances[:, :count])
+
     def reduced(self, most: int) -> "Mixture":
         """Merge all but the first components into one, keeping the mean and covariance."""
         if self.components <= most:
             return self
-        head, tail = (
-            Mixture(self.weights[:, k], self.means[:, k], self.covariances[:, k])
-            for k in (slice(most - 1), slice(most - 1, None))
-        )
-        mass = tail.weights.sum(1, keepdims=True)
-        tail = Mixture(
-            np.where(mass > 0, tail.weights, 1) / np.where(mass > 0, mass, tail.components),
-            tail.means,
-            tail.covariances,
-        )
+        weights, means, covariances = (part[:, most - 1 :] for part in (self.weights, self.means, self.covariances))
+        mass = weights.sum(1, keepdims=True)
+        tail = Mixture(np.where(mass > 0, weights, 1) / np.where(mass > 0, mass, weights.shape[1]), means, covariances)
         merged = Mixture(mass, tail.mean()[:, None], tail.covariance()[:, None])
-        return blend([head, merged], np.ones((1, 2)))
+        return blend([self.first(most - 1), merged], np.ones((1, 2)))
 
 
 def chain(parts: Sequence[Mixture]) -> Mixture:

@@ -7,11 +7,13 @@ raises the log score by more than chance would. More atoms therefore resolve mor
 cloud stays one Gaussian. All the pools of all the steps are split together, level by level.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from kbfilter.core.arrays import Array, blocks, effective_count
+from kbfilter.core.belief import Grain
 from kbfilter.core.mixture import Mixture, chain
 
 EM_STEPS = 4
@@ -23,50 +25,53 @@ class Pools(NamedTuple):
     step: Array  # (pool,) the step that each pool belongs to
     weights: Array  # (pool, atom)
     fallback: Array  # (pool, coordinate, coordinate), the covariance to assume where atoms are few
+    is_open: Array  # (pool,) whether a further split is worth trying
 
 
-def pool_atoms(
-    points: Array, weights: Array, *, blur: Array, fallback: Array, sharpness: float = 1.0, most: int = 12
-) -> Mixture:
+def pool_atoms(points: Array, weights: Array, grain: Grain, most: int) -> Mixture:
     """Fit one mixture of at most `most` components per step. Cost: O(atoms · d² · components) a step.
 
     points: (step or 1, coordinate, atom).
     weights: (step, atom), non-negative and summing to 1.
-    blur: (coordinate,) the least standard deviation of any component.
-    fallback: (coordinate,) the standard deviation to assume where a step has only an atom or two.
-    sharpness: how many independent samples an atom is worth; above 1 for a lattice or quasi-random atoms.
     """
     size, atoms = points.shape[1:]
     points = np.broadcast_to(points, (len(weights), size, atoms))
     parts = blocks(len(weights), atoms * (size + 2) ** 2)
-    return chain([_grow(points[rows], weights[rows], blur, fallback, sharpness, most) for rows in parts])
+    return chain([_grow(points[rows], weights[rows], grain, most) for rows in parts])
 
 
-def _grow(points: Array, weights: Array, blur: Array, fallback: Array, sharpness: float, most: int) -> Mixture:
+def _grow(points: Array, weights: Array, grain: Grain, most: int) -> Mixture:
     steps, size, _ = points.shape
-    pools = Pools(np.arange(steps), weights, np.broadcast_to(np.diag(fallback**2), (steps, size, size)))
+    pools = Pools(
+        np.arange(steps),
+        weights,
+        np.broadcast_to(np.diag(grain.fallback**2), (steps, size, size)),
+        np.ones(steps, bool),
+    )
     room = np.full(steps, most - 1)
     leaves = []
     for level in range(MOST_LEVELS + 1):
         mass = pools.weights.sum(1, dtype=np.float64)
-        share = pools.weights / mass[:, None]
+        share = pools.weights * (1 / mass[:, None])
         atoms = points[pools.step].astype(np.float64)
         mean = atoms @ share[..., None]
         atoms -= mean
         covariance = (atoms * share[:, None]) @ atoms.mT
-        count = sharpness * effective_count(share)
-        tried = np.flatnonzero((count > 2 * size + 4) & (room[pools.step] > 0) & (level < MOST_LEVELS))
-        gain, side, within = _split(atoms[tried], share[tried], covariance[tried], blur, count[tried])
+        count = grain.sharpness * effective_count(share)
+        tried = np.flatnonzero(pools.is_open & (count > 2 * size + 4) & (room[pools.step] > 0) & (level < MOST_LEVELS))
+        some = tried if len(tried) < len(mass) else slice(None)  # which copies nothing
+        gain, side, within = _split(atoms[some], share[some], covariance[some], grain.blur, count[some])
         kept = _affordable(gain, pools.step[tried], room)
         split, side = tried[kept], side[kept]
         stays = np.delete(np.arange(len(mass)), split)
-        smoothed = _at_least(covariance + _doubt(count, size)[:, None, None] * pools.fallback, blur)
+        smoothed = _at_least(covariance + _doubt(count, size)[:, None, None] * pools.fallback, grain.blur)
         leaves.append((pools.step[stays], mass[stays], mean[stays, :, 0], smoothed[stays]))
         if not len(split):
             break
         np.subtract.at(room, pools.step[split], 1)
         halves = np.concatenate([pools.weights[split] * side, pools.weights[split] * (1 - side)])
-        pools = Pools(np.tile(pools.step[split], 2), halves, np.tile(within[kept], (2, 1, 1)))
+        is_open = np.tile(gain[kept] > grain.slight * count[split], 2)
+        pools = Pools(np.tile(pools.step[split], 2), halves, np.tile(within[kept], (2, 1, 1)), is_open)
     return _gathered(steps, *(np.concatenate(column) for column in zip(*leaves, strict=True)))
 
 
@@ -114,36 +119,47 @@ def _split(atoms: Array, share: Array, covariance: Array, blur: Array, count: Ar
     ridge = 1e-12 * np.trace(covariance, axis1=1, axis2=2)[:, None, None] * np.eye(size)
     root = np.linalg.cholesky(covariance + np.diag(blur**2) + ridge)
     whitener = np.linalg.inv(root)
-    white = (whitener @ atoms).clip(-1e3, 1e3).astype(np.float32)
-    white_blur = (whitener * blur**2) @ whitener.mT + 1e-5 * np.eye(size)
-    share = share.astype(np.float32)
-    products = _products(white)
+    white_blur = ((whitener * blur**2) @ whitener.mT + 1e-5 * np.eye(size)).T
+    products, share = _products(whitener @ atoms), share.astype(np.float32)
     weighted = (products * share[:, None]).mT
     total = share[:, None] @ products.mT
-    side = _starts(white, share, root)
+    # Sides run from −1 to 1, as the tanh of half the log odds does.
+    side = _starts(products[:, 1 : 1 + size], share, root)
     for _ in range(EM_STEPS):
-        first = side @ weighted
-        moments = np.stack([first, total - first], 2).astype(np.float64)
-        logs, within = _log_gaussians(moments, white_blur, count)
-        odds = (logs[:, :, 0] - logs[:, :, 1]).astype(np.float32) @ products
-        side = np.tanh(0.5 * odds)
-        side += 1
-        side *= 0.5
-    second = logs[:, :, 1].astype(np.float32) @ products
-    scores = (np.maximum(second, second + odds) - np.log(np.maximum(side, 1 - side))) @ share[..., None]
-    rows, best = np.arange(pools), scores[..., 0].argmax(1)
-    gain = count * (scores[rows, best, 0] + size / 2) - SPLIT_COST * products.shape[1]
-    side = side[rows, best]
+        excess = side @ weighted
+        logs, within = _log_gaussians(np.array([total + excess, total - excess]) / 2, white_blur, count)
+        half_odds = ((logs[0] - logs[1]) / 2).astype(np.float32) @ products
+        side = np.tanh(half_odds)
+    # log(p + q) is the mean of the two logs, plus log 2 cosh of half their difference.
+    surplus = (abs(half_odds) - np.log1p(abs(side))) @ share[..., None] + np.log(2)
+    scores = surplus[..., 0] + (logs.mean(0) * total).sum(2)
+    rows, best = np.arange(pools), scores.argmax(1)
+    gain = count * (scores[rows, best] + size / 2) - SPLIT_COST * products.shape[1]
+    side = (1 + side[rows, best]) / 2
     taken = (side * share).sum(1)
     gain[np.minimum(taken, 1 - taken) < 1e-5] = -1
     return gain, side, root @ within[rows, best] @ root.mT
 
 
 def _products(white: Array) -> Array:
-    """(pool, product, atom): the upper triangle of (1, z)(1, z)ᵀ."""
-    ones = np.ones_like(white[:, :1])
-    pairs = [white[:, j : j + 1] * white[:, j:] for j in range(white.shape[1])]
-    return np.concatenate([ones, white, *pairs], 1)
+    """(pool, product, atom): the upper triangle of (1, z)(1, z)ᵀ, in single precision."""
+    pools, size, atoms = white.shape
+    rows, columns, _ = _triangle(1 + size)
+    products = np.empty((pools, len(rows), atoms), np.float32)
+    products[:, 0] = 1
+    white.clip(-1e3, 1e3, out=products[:, 1 : 1 + size])
+    for k in range(1 + size, len(rows)):
+        np.multiply(products[:, rows[k]], products[:, columns[k]], out=products[:, k])
+    return products
+
+
+@cache
+def _triangle(size: int) -> tuple[Array, Array, Array]:
+    """The rows and columns of an upper triangle, and where each cell of the whole matrix is in it."""
+    rows, columns = np.triu_indices(size)
+    places = np.empty((size, size), int)
+    places[rows, columns] = places[columns, rows] = np.arange(len(rows))
+    return rows, columns, places
 
 
 def _starts(white: Array, share: Array, root: Array) -> Array:
@@ -153,27 +169,41 @@ def _starts(white: Array, share: Array, root: Array) -> Array:
     skew = (white @ (share * radius)[..., None])[..., 0]
     skew /= np.linalg.norm(skew, axis=1, keepdims=True) + 1e-12
     along = np.stack([longest, skew], 1).astype(np.float32) @ white
-    halo = radius / white.shape[1] - 1.5
-    return np.stack([along[:, 0] > 0, along[:, 1] > 0.8, halo > 0], 1).astype(np.float32)
+    margins = np.stack([along[:, 0], along[:, 1] - 0.8, radius - 1.5 * white.shape[1]], 1)
+    return np.asarray((margins > 0) * np.float32(2) - 1)
 
 
-def _log_gaussians(moments: Array, blur: Array, count: Array) -> tuple[Array, Array]:
-    """From the halves' sums of products (pool, start, 2, product), their log densities' coefficients."""
-    size = blur.shape[-1]
-    rows, columns = np.triu_indices(size)
-    mass = np.maximum(moments[..., 0], 1e-6)
-    mean = moments[..., 1 : 1 + size] / mass[..., None]
-    covariance = np.empty((*mass.shape, size, size))
-    covariance[..., rows, columns] = covariance[..., columns, rows] = moments[..., 1 + size :] / mass[..., None]
-    covariance -= mean[..., None] * mean[..., None, :]
+def _log_gaussians(sums: Array, blur: Array, count: Array) -> tuple[Array, Array]:
+    """From the halves' sums of products (2, pool, start, product), their log densities' coefficients.
+
+    Also returns the covariance within halves (pool, start, coordinate, coordinate). Inside, the pools are
+    on the last axis, where NumPy is ten times as quick as on many small matrices.
+    """
+    size = len(blur)
+    rows, columns, places = _triangle(1 + size)
+    sums = sums.transpose(3, 0, 2, 1).astype(np.float64, order="C")
+    mass = np.maximum(sums[0], 1e-6)
     # A half with next to no mass is rounding noise.
-    covariance[mass < 1e-5], mean[mass < 1e-5] = np.eye(size), 0
-    within = (mass[..., None, None] * covariance).sum(2) + 1e-5 * np.eye(size)
-    doubt = _doubt(mass * count[:, None, None], size)
-    covariance += doubt[..., None, None] * within[:, :, None] + blur[:, None, None]
-    precision = np.linalg.inv(covariance)
-    slope = (precision @ mean[..., None])[..., 0]
-    blurring = np.einsum("pshde,pde->psh", precision, blur)
-    level = np.log(mass) - 0.5 * (np.linalg.slogdet(covariance)[1] + (slope * mean).sum(-1) + blurring)
-    curvature = precision[..., rows, columns] * np.where(rows == columns, -0.5, -1.0)
-    return np.concatenate([level[..., None], slope, curvature], -1), within
+    moments = np.where(mass < 1e-5, (rows == columns)[:, None, None, None], sums / mass)[places]
+    mean, eye = moments[0, 1:], np.eye(size)[..., None, None]
+    within = (mass * (moments[1:, 1:] - mean * mean[:, None])).sum(2) + 1e-5 * eye
+    moments[1:, 1:] += _doubt(mass * count, size) * within[:, :, None] + blur[:, :, None, None]
+    # The inverse of E (1, z)(1, z)ᵀ holds the Gaussian's whole quadratic form, plus 1.
+    form, log_determinant = _inverse(moments)
+    blurring = (form[1:, 1:] * blur[:, :, None, None]).sum((0, 1))
+    logs = form[rows, columns] * np.where(rows == columns, -0.5, -1.0)[:, None, None, None]
+    logs[0] += np.log(mass) + 0.5 * (1 - log_determinant - blurring)
+    return logs.transpose(1, 3, 2, 0), within.T
+
+
+def _inverse(matrices: Array) -> tuple[Array, Array]:
+    """The inverses and log determinants of positive-definite `matrices` (row, column, ...), by Gauss-Jordan."""
+    inverse, log_determinant = matrices.copy(), np.zeros(matrices.shape[2:])
+    for k in range(len(matrices)):
+        pivot, column = abs(inverse[k, k]), inverse[:, k].copy()
+        inverse[:, k], inverse[k, k] = 0, 1
+        row = inverse[k] / pivot
+        inverse -= column[:, None] * row
+        inverse[k] = row
+        log_determinant += np.log(pivot)
+    return inverse, log_determinant

@@ -64,9 +64,13 @@ class Space:
         return len(self.centre)
 
     @cached_property
+    def has_angles(self) -> bool:
+        return bool(self.angles.any())
+
+    @cached_property
     def is_flat(self) -> bool:
         """Whether there are no angles and no bounds."""
-        return not (self.angles.any() or self.is_bounded)
+        return not (self.has_angles or self.is_bounded)
 
     @property
     def is_folded(self) -> Array:
@@ -105,12 +109,15 @@ class Space:
 
     def difference(self, a: Array, b: Array) -> Array:
         """a − b in standard units, the short way round for angles. Coordinates are on the last axis."""
-        gap = a - b
-        return np.where(self.angles, wrap(gap), gap) if self.angles.any() else np.asarray(gap)
+        return self.wrapped(a - b)
+
+    def wrapped(self, standard: Array) -> Array:
+        """The same points, with each angle between −π and π. Coordinates are on the last axis."""
+        return np.where(self.angles, wrap(standard), standard) if self.has_angles else standard
 
     def above(self, cuts: Array, standard: Array) -> Array:
         """The same points, with each angle in the turn that starts at its cut. Coordinates are on the last axis."""
-        if not self.angles.any():
+        if not self.has_angles:
             return standard
         cuts = np.where(self.angles, cuts, 0)
         return np.where(self.angles, cuts + np.nan_to_num(standard - cuts, nan=np.nan) % TURN, standard)
@@ -122,7 +129,7 @@ class Space:
 
     def fold(self, standard: Array) -> Array:
         """Wrap angles and reflect off bounds. Coordinates are on the last axis."""
-        folded = np.where(self.angles, wrap(standard), standard)
+        folded = self.wrapped(standard)
         if self.is_bounded:
             with np.errstate(invalid="ignore"):
                 laps = 2 * (self.high - self.low)  # there and back again

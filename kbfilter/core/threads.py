@@ -10,7 +10,7 @@ import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS, so that the controll
 from threadpoolctl import ThreadpoolController
 
 _lock = Lock()
-_earlier: list[list[int]] = []  # one entry per open `one_thread`; the first holds the user's own settings
+_earlier: list[list[tuple[Any, int]]] = []  # what each open `one_thread` changed
 
 
 @cache
@@ -25,12 +25,12 @@ def one_thread() -> Iterator[None]:
     threadpoolctl obeys only the first Python thread that ever asks, so elsewhere this may do nothing.
     """
     with _lock:
-        _earlier.append([library.num_threads for library in _libraries()])
-        for library in _libraries():
+        _earlier.append([(library, count) for library in _libraries() if (count := library.get_num_threads()) != 1])
+        for library, _ in _earlier[-1]:
             library.set_num_threads(1)
     try:
         yield
     finally:
         with _lock:
-            for library, count in zip(_libraries(), _earlier.pop(), strict=True):
+            for library, count in _earlier.pop():
                 library.set_num_threads(count)

@@ -38,14 +38,14 @@ class Watch:
         return cls(usual, unlimited.spread, max(2.5, float(np.quantile(alarm, 0.995))))
 
     def surprise(self, log_likelihood: Array, present: Array) -> Array:
-        gaps = (self.usual * present - log_likelihood) / (self.spread * np.sqrt(np.maximum(present, 1)))
-        return np.where(present > 0, gaps, np.nan)
+        """NaN where no channel is present."""
+        channels = np.where(present, present, np.nan)
+        return np.asarray((self.usual * channels - log_likelihood) / (self.spread * np.sqrt(channels)))
 
     def alarm(self, surprise: Array, start: float) -> Array:
         """Clipped, so that one wild reading cannot raise it."""
-        return running_average(
-            np.fmin(np.fmax(surprise, -1) + np.isnan(surprise), OUTLIER), ALARM_RATE, np.array(start)
-        )
+        clipped = np.fmin(np.fmax(surprise, -1.0) + np.isnan(surprise), OUTLIER)
+        return running_average(clipped, ALARM_RATE, np.array(start))
 
 
 @dataclass(frozen=True)
@@ -89,22 +89,30 @@ class Ensemble:
         return part.stored()[np.zeros(0, int)]
 
     def combine(self, traces: Sequence[Trace], rows: Rows, alarm: float) -> tuple[Pending, Progress]:
-        shares = self.shares * np.array([trace.trust for trace in traces]).T
-        shares[:, 0] += 1 - shares.sum(1)
-        present = (rows.observations == rows.observations).sum(1)
-        log_likelihood = traces[0].log_likelihood
+        is_present, log_likelihood = rows.observations == rows.observations, traces[0].log_likelihood
+        present = is_present.sum(1)
         surprise = self.watch.surprise(log_likelihood, present)
         alarms = self.watch.alarm(surprise, alarm)
-        is_scored = (present > 0) & self.lead.update.has_density
-        in_units = log_likelihood - (rows.observations == rows.observations) @ self.log_scales
+        if self.lead.update.has_density:
+            in_units = np.where(present, log_likelihood - is_present.dot(self.log_scales), np.nan)
+        else:
+            in_units = np.full(len(rows), np.nan)
         recorded = {
             "observed_channels": present,
-            "log_likelihood": np.where(is_scored, in_units, np.nan),
+            "log_likelihood": in_units,
             "surprise": surprise,
             "outlier": surprise > OUTLIER,
             "lost": alarms > self.watch.limit,
         }
         lost = np.minimum(np.maximum(alarms - self.watch.limit, 0), MOST_LOST)
-        clouds = tuple(trace.cloud for trace in traces)
-        estimate = Pending(clouds, np.maximum(shares, 0), self.widening, lost, self.space, self.region, recorded)
-        return estimate, Progress(tuple(trace.carry for trace in traces), float(alarms[-1]))
+        clouds, trusts, carries = zip(*[(trace.cloud, trace.trust, trace.carry) for trace in traces], strict=True)
+        estimate = Pending(clouds, self._shares(trusts), self.widening, lost, self.space, self.region, recorded)
+        return estimate, Progress(carries, float(alarms[-1]))
+
+    def _shares(self, trusts: Sequence[Array]) -> Array:
+        """(row, member). The lead takes up whatever share the others are not trusted with."""
+        if len(trusts) == 1:
+            return trusts[0][:, None]
+        shares = self.shares * np.transpose(trusts)
+        shares[:, 0] = np.maximum(1 - shares[:, 1:].sum(1), 0)
+        return np.asarray(shares)

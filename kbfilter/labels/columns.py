@@ -56,16 +56,16 @@ class Columns:
         if not table.values.size and table.names is None and not len(table.values):
             return np.zeros((0, len(self)))
         order = self._order(table, "" if run is None or run.label is None else f" in sequence {run.label}")
-        for column in set(order) & set(table.unreadable):
-            raise InputError(table.unreadable[column])
-        values = table.values[:, order]
+        for column, reason in table.unreadable.items():
+            if column in order:
+                raise InputError(reason)
+        values = table.values.take(order, 1)
         for column, sentinels in enumerate(self.sentinels):
             if sentinels:
                 # In single precision too, as a logger may have stored it.
-                values[np.isin(values[:, column], [*sentinels, *np.array(sentinels, np.float32).tolist()]), column] = (
-                    np.nan
-                )
-        if np.isinf(values).any():
+                rounded = np.array(sentinels, np.float32).tolist()
+                values[np.isin(values[:, column], [*sentinels, *rounded]), column] = np.nan
+        if np.count_nonzero(np.isinf(values)):
             row, column = np.argwhere(np.isinf(values))[0]
             place = run.place(row) if run else f"row {row}"
             raise InputError(

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -34,18 +34,26 @@ class Frame:
     def label(
         self, values: Array, *dims: str, name: str | None = None, in_units: bool = False, **coords: Any
     ) -> xr.DataArray:
-        """Label `values` (step, *dims). `in_units` marks those that are in the state's own units."""
-        values = values.reshape(*self.shape, *values.shape[1:])
-        variable = xr.Variable((*self.axes, *dims), values, dict(self._attrs) if in_units else None, fastpath=True)
+        """Label `values` (step, *dims). `in_units` marks those that are in the state's own units.
+
+        `coords` are further coordinates, which get no index.
+        """
+        if len(self.axes) > 1:
+            values = values.reshape(*self.shape, *values.shape[1:])
+        attrs = _attrs(self.columns.attrs, self.columns.units) if in_units else None
+        variable = xr.Variable((*self.axes, *dims), values, attrs, fastpath=True)
         # Ready-made indexes make this ten times quicker, which a live step feels.
-        ready: dict[Any, Any] = self._axes | {
-            dim: _index(self.columns.names if "state" in dim else BOUNDS, dim) for dim in dims if dim in KNOWN_DIMS
-        }
+        ready: dict[Any, Any] = {dim: _axis(index, dim) for dim, index in self.axes.items()}
         indexed = {dim: index.create_variables()[dim] for dim, index in ready.items()}
-        labelled = xr.DataArray(variable, indexed, name=name, indexes=ready, fastpath=True)
+        for dim in dims:
+            if dim in KNOWN_DIMS:
+                ready[dim], labels = _named(self.columns.names if "state" in dim else BOUNDS, dim)
+                indexed[dim] = labels.copy(deep=False)
         if "state" in dims and any(self.columns.units):
             coords["units"] = ("state", list(self.columns.units))
-        return labelled.assign_coords({**self.extras, **coords}) if coords or self.extras else labelled
+        for other, labels in (*self.extras.items(), *coords.items()):
+            indexed[other] = xr.as_variable(labels)
+        return xr.DataArray(variable, indexed, name=name, indexes=ready, fastpath=True)
 
     def select(self, method: str, indexers: Mapping[str, Any], **options: Any) -> tuple[Array, "Frame"]:
         """The flat steps that xarray's `isel` or `sel` picks, and their own frame."""
@@ -69,23 +77,33 @@ class Frame:
             extras={name: c.variable for name, c in labelled.coords.items() if name not in axes},
         )
 
-    @cached_property
-    def _axes(self) -> dict[str, PandasIndex]:
-        return {
-            dim: PandasIndex(index if index.name in (None, dim) else index.rename(dim), dim)
-            for dim, index in self.axes.items()
-        }
 
-    @cached_property
-    def _attrs(self) -> dict[str, Any]:
-        attrs = {key: _storable(value) for key, value in json.loads(self.columns.attrs).items()}
-        units = set(self.columns.units)
-        return attrs | ({"units": units.pop()} if len(units) == 1 and "" not in units else {})
+def gathered(parts: Mapping[Any, xr.DataArray], **attrs: Any) -> xr.Dataset:
+    """One Dataset from arrays of the same frame. They need no aligning, which would take most of the time."""
+    coords = {name: labels for part in parts.values() for name, labels in part.coords.variables.items()}
+    indexes = {name: index for part in parts.values() for name, index in part.xindexes.items()}
+    coords = {name: labels for name, labels in coords.items() if name not in parts}
+    return xr.Dataset({name: part.variable for name, part in parts.items()}, xr.Coordinates(coords, indexes), attrs)
+
+
+def _axis(index: "pd.Index[Any]", dim: str) -> PandasIndex:
+    if isinstance(index, pd.RangeIndex):
+        return PandasIndex(
+            pd.RangeIndex.from_range(range(index.start, index.stop, index.step), dim), dim, index.dtype, fastpath=True
+        )
+    return PandasIndex(index if index.name in (None, dim) else index.rename(dim), dim)
 
 
 @lru_cache(64)
-def _index(labels: tuple[str, ...], dim: str) -> PandasIndex:
-    return PandasIndex(pd.Index(labels, dtype=object), dim, np.array(labels).dtype)
+def _named(labels: tuple[str, ...], dim: str) -> tuple[PandasIndex, xr.Variable]:
+    index = PandasIndex(pd.Index(labels, dtype=object), dim, np.array(labels).dtype)
+    return index, index.create_variables()[dim]
+
+
+@lru_cache(64)
+def _attrs(recorded: str, units: tuple[str, ...]) -> dict[str, Any]:
+    attrs = {key: _storable(value) for key, value in json.loads(recorded).items()}
+    return attrs | ({"units": units[0]} if len(set(units)) == 1 and units[0] else {})
 
 
 def _storable(value: Any) -> Any:

@@ -20,11 +20,12 @@ class Role:
     space: Space
 
     def read(self, run: Run) -> Array:
-        return self.standardise(self.columns.read(run))
+        values = self.columns.read(run)
+        return self.standardise(values) if values.size else values
 
     def standardise(self, values: Array) -> Array:
         standard = self.space.standardise(values)
-        return self.space.difference(standard, np.zeros(1)).clip(-FARTHEST, FARTHEST)
+        return self.space.wrapped(standard).clip(-FARTHEST, FARTHEST)
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,6 @@ class Schema:
     clock: Clock
 
     def rows(self, run: Run, ticks: Ticks, first_number: int = 0) -> Rows:
-        observations, controls = (
-            ticks.spread(role.read(run).astype(np.float32)) for role in (self.observations, self.controls)
-        )
-        return Rows(observations, controls, ticks.elapsed, first_number + np.arange(len(ticks.elapsed)))
+        observations = ticks.spread(self.observations.read(run).astype(np.float32))
+        controls = ticks.spread(self.controls.read(run).astype(np.float32))
+        return Rows(observations, controls, ticks.elapsed, np.arange(first_number, first_number + len(controls)))

@@ -1,6 +1,6 @@
 """Turn whatever holds a user's sequences into plain tables with time first."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 
 CONTAINERS = (np.ndarray, pd.DataFrame, pd.Series, xr.DataArray, xr.Dataset)
+SPECIAL = ("time", "sequence")  # columns that label rows
 
 
 @dataclass(frozen=True)
@@ -156,12 +157,19 @@ def read_row(row: Any, role: str, width: int) -> Table:
     """One row: numbers, a mapping or Series by name, or None for a row with nothing in it."""
     if row is None:
         return Table(np.full((1, width), np.nan))
-    if isinstance(row, Mapping | pd.Series):
-        return _from_frame(pd.DataFrame([dict(row)]), role)
-    if isinstance(row, xr.DataArray | xr.Dataset) and "time" not in row.dims:
-        row = row.expand_dims("time")
-    table = read_table(row if isinstance(row, CONTAINERS[1:]) else np.atleast_2d(as_numbers(row, role)), role)
-    if len(table.values) != 1:
+    if isinstance(row, (xr.DataArray, xr.Dataset)):
+        table = read_table(row if "time" in row.dims else row.expand_dims("time"), role)
+    elif isinstance(row, pd.DataFrame):
+        table = _from_frame(row, role)
+    elif isinstance(row, (pd.Series, Mapping)):
+        cells = {name: np.fromiter([cell], object) for name, cell in row.items() if _key(name) not in SPECIAL}
+        table = _from_columns(list(cells), cells.values(), 1, role)
+        if times := [cell for name, cell in row.items() if _key(name) == "time"]:
+            table = replace(table, times=usable_times(pd.Index(times[:1], name="time")))
+    else:
+        values = as_numbers(row, role)
+        table = Table(values.reshape(1, -1) if values.ndim < 2 else values)
+    if table.values.shape[:-1] != (1,):
         raise InputError(f"expected one row of {role}, of shape ({width},), got {table.values.shape}")
     return table
 
@@ -180,12 +188,10 @@ def as_numbers(data: Any, role: str) -> Array:
 
 
 def _from_frame(frame: pd.DataFrame, role: str) -> Table:
-    special = {str(name).strip().lower(): str(name) for name in frame.index.names if name is not None}
-    found: dict[str, Any] = {
-        key: frame.index.get_level_values(special[key]) for key in ("time", "sequence") if key in special
-    }
-    keys = [str(name).strip().lower() for name in frame.columns]
-    found |= {key: frame.iloc[:, keys.index(key)] for key in ("time", "sequence") if key in keys}
+    special = {_key(name): str(name) for name in frame.index.names if name is not None}
+    found: dict[str, Any] = {key: frame.index.get_level_values(special[key]) for key in SPECIAL if key in special}
+    keys = [_key(name) for name in frame.columns]
+    found |= {key: frame.iloc[:, keys.index(key)] for key in SPECIAL if key in keys}
     times: pd.Index[Any] | None
     if "time" in found:
         times = pd.Index(found["time"], name="time")
@@ -198,15 +204,23 @@ def _from_frame(frame: pd.DataFrame, role: str) -> Table:
     sequence = np.asarray(found["sequence"]) if "sequence" in found else None
     if sequence is not None and pd.isna(sequence).any():
         raise InputError(f"the sequence label is missing in row {pd.isna(sequence).argmax()} of the {role}")
-    kept = [k for k, key in enumerate(keys) if key not in ("time", "sequence")]
-    values, unreadable = np.full((len(frame), len(kept)), np.nan), {}
-    for column, k in enumerate(kept):
+    kept = [(name, cells) for name, cells in frame.items() if _key(name) not in SPECIAL]
+    table = _from_columns([name for name, _ in kept], [cells.to_numpy() for _, cells in kept], len(frame), role)
+    return replace(table, times=usable_times(times), sequence=sequence)
+
+
+def _from_columns(labels: Sequence[Hashable], columns: Iterable[Any], rows: int, role: str) -> Table:
+    values, unreadable = np.full((rows, len(labels)), np.nan), {}
+    for k, cells in enumerate(columns):
         try:
-            values[:, column] = as_numbers(frame.iloc[:, k].to_numpy(), f"column {frame.columns[k]!r} of the {role}")
+            values[:, k] = as_numbers(cells, f"column {labels[k]!r} of the {role}")
         except InputError as error:
-            unreadable[column] = str(error)  # it may be a column that nobody needs
-    names = _names([frame.columns[k] for k in kept], role)
-    return Table(values, names, usable_times(times), sequence, unreadable=unreadable)
+            unreadable[k] = str(error)  # it may be a column that nobody needs
+    return Table(values, _names(labels, role), unreadable=unreadable)
+
+
+def _key(label: Hashable) -> str:
+    return str(label).strip().lower()
 
 
 def _names(labels: Sequence[Hashable], role: str) -> tuple[str, ...] | None:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.belief import Grain
 from kbfilter.core.memo import Memo
 from kbfilter.core.mixture import Mixture, blend, chain
 from kbfilter.core.pooling import pool_atoms
@@ -22,15 +23,8 @@ def fit_noise(residuals: Array, least: float = 0.02) -> Mixture:
     """A one-step mixture for `residuals` (coordinate, row) of unit spread, with a thin, wide tail."""
     residuals = residuals[:, scattered(residuals.shape[1], 6000)]
     size, count = residuals.shape
-    weights = np.full((1, count), 1 / count)
-    body = pool_atoms(
-        residuals[None],
-        weights,
-        blur=np.full(size, least),
-        fallback=np.full(size, 2.0),
-        sharpness=CAUTION,
-        most=6,
-    )
+    grain = Grain(np.full(size, least), np.full(size, 2.0), CAUTION, count, slight=0)
+    body = pool_atoms(residuals[None], np.full((1, count), 1 / count), grain, most=6)
     tail = Mixture(np.ones((1, 1)), body.mean()[:, None], 9 * body.covariance()[:, None])
     return blend([body, tail], np.array([[count, 1]]) / (count + 1))
 
@@ -99,7 +93,8 @@ class ChannelNoise:
         position = residuals * np.float32(CELLS_PER_SPREAD)
         position += REACH * CELLS_PER_SPREAD
         cells = position.clip(0, len(TICKS) - 1, out=position).astype(np.intp)
-        cells += channels[:, None] * len(TICKS)
+        if len(self.shapes) > 1:
+            cells += channels[:, None] * len(TICKS)
         return np.asarray(cells)
 
     def log_density(self, residuals: Array, channels: Array) -> Array:

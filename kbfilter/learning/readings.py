@@ -36,9 +36,9 @@ class ReadingSensor:
         return centre, 1 / spread, np.log(spread)
 
     def log_likelihood(self, response: tuple[Array, ...], observations: Array) -> Array:
-        readings = observations[:, self.channels]
+        readings = observations.take(self.channels, 1)
         present = readings == readings
-        if present.all():
+        if np.count_nonzero(present) == present.size:
             return self._complete(response, readings, np.arange(len(self.channels)))
         logs = np.zeros((len(readings), response[0].shape[1]), np.float32)
         for rows in equal_rows(present):

@@ -106,11 +106,12 @@ def _genz(roots: Array, below: Array, above: Array, points: int) -> Array:
 
 def marginal_quantiles(density: Density, levels: Array) -> Array:
     """(step, coordinate, level)."""
-    size, found = density.space.size, []
-    for rows in blocks(len(density), 4 * density.mixture.components * size * len(levels)):
-        part = density[rows]
-        found.append(quantiles(marginal_charts(part), np.broadcast_to(levels, (len(part), size, len(levels)))))
-    return _reported(density, np.concatenate(found))
+    shape = (density.space.size, len(levels))
+
+    def found(part: Density, _: Array) -> Array:
+        return quantiles(marginal_charts(part), np.broadcast_to(levels, (len(part), *shape)))
+
+    return _reported(density, density.each(found, lambda count: 4 * count * shape[0] * shape[1]))
 
 
 def marginal_cdf(density: Density, values: Array) -> Array:
@@ -131,17 +132,18 @@ def span(density: Density) -> tuple[Array, Array]:
 
 def box(density: Density, mass: float, smallest: bool = False) -> tuple[Array, Array]:
     """Boxes (step, coordinate, 2) that hold `mass` jointly, and the mass that each was measured to hold."""
-    size, boxes, masses = density.space.size, [], []
-    for rows in blocks(len(density), PEELED_POINTS * size * 4 if smallest else density.mixture.components * size * 8):
-        part = density[rows]
+    size = density.space.size
+
+    def boxed(part: Density, _: Array) -> Array:
         found, held = _scaled_box(part, mass, np.full((len(part), size, 2), 0.5 / size))
         if smallest:
             peeled, peeled_held = _scaled_box(part, mass, _peeled_tails(part, mass))
             is_smaller = np.diff(peeled).prod((1, 2)) < np.diff(found).prod((1, 2))
             found[is_smaller], held[is_smaller] = peeled[is_smaller], peeled_held[is_smaller]
-        boxes.append(found)
-        masses.append(held)
-    return _reported(density, np.concatenate(boxes)), np.concatenate(masses)
+        return np.column_stack([held, found.reshape(len(part), 2 * size)])
+
+    found = density.each(boxed, lambda count: (PEELED_POINTS if smallest else 8 * count) * size)
+    return _reported(density, found[:, 1:].reshape(-1, size, 2)), found[:, 0]
 
 
 def holds(space: Space, ends: Array, points: Array) -> Array:
@@ -193,10 +195,10 @@ def _peeled_tails(density: Density, mass: float) -> Array:
     chart, size = density.chart, density.space.size
     points = density.space.above(chart.low[:, None], density.quadrature(PEELED_POINTS)).mT
     faces = np.stack([points, -points], 2).reshape(len(points), 2 * size, -1)
-    order = faces.argsort(2)
+    spare = (1 - mass) * PEELED_POINTS
+    order = faces.argsort(2)[..., : int(spare) + 2]  # no face can get further in
     ranked, steps = np.take_along_axis(faces, order, 2), np.arange(len(points))
     inside, depth = np.ones((len(points), PEELED_POINTS), bool), np.zeros((len(points), 2 * size), int)
-    spare = (1 - mass) * PEELED_POINTS
     for _ in range(PEELS * size):
         edges = np.take_along_axis(ranked, depth[..., None], 2)
         widths = np.repeat(-edges.reshape(-1, size, 2).sum(2), 2, 1)[..., None]
@@ -206,7 +208,7 @@ def _peeled_tails(density: Density, mass: float) -> Array:
         is_allowed = counted & (lost <= budget) & (lost >= np.minimum(spare / PEELS / size, budget - 1).clip(1))
         shed = -np.log1p(-((ranked - edges) / (widths + 1e-300)).clip(0, 1 - 1e-12))
         worth = np.where(is_allowed, shed / np.maximum(lost, 1), 0).reshape(len(points), -1)
-        face, reach = np.divmod(worth.argmax(1), PEELED_POINTS)
+        face, reach = np.divmod(worth.argmax(1), order.shape[2])
         depth[steps, face] = np.where(worth.max(1) > 0, reach, depth[steps, face])
         inside &= faces[steps, face] >= ranked[steps, face, depth[steps, face], None]
     tails = (depth + 0.05).reshape(-1, size, 2)

@@ -65,18 +65,17 @@ class Cloud:
             )
             return np.where(angles, np.arctan2(sine, cosine), self.mean())
         weights = self.valid_weights
-        sums = weights @ self.points[0].T if len(self.points) == 1 else (self.points @ weights[..., None])[..., 0]
+        sums = (self.points @ weights[..., None])[..., 0]  # step by step, so no step's rounding depends on the others
         return np.asarray(sums / weights.sum(1, keepdims=True), float)
 
     def recover(self, space: Space, most_components: int, most_atoms: int | None = None) -> Mixture:
         if self.density is not None:
             return self.density
-        blur, fallback, sharpness, usual_atoms = self.grain
-        points, weights = thin(self.points, self.valid_weights, most_atoms or usual_atoms)
-        blur = np.maximum(blur, FINEST)
+        grain = self.grain._replace(blur=np.maximum(self.grain.blur, FINEST))
+        points, weights = thin(self.points, self.valid_weights, most_atoms or grain.most_atoms)
         if not space.is_flat:
             points = _unfolded(points, weights, space)
-        pooled = pool_atoms(points, weights, blur=blur, fallback=fallback, sharpness=sharpness, most=most_components)
+        pooled = pool_atoms(points, weights, grain, most_components)
         drift = np.where(space.is_folded, 0, self.mean() - pooled.mean())  # thinning must not move the mean
         return replace(pooled, means=pooled.means + drift[:, None])
 

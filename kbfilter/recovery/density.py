@@ -4,17 +4,19 @@ Folding moves mass and never loses it, so the result has mass 1 exactly where th
 is the sum of the mixture's mirror images, and its samples are the mixture's samples, folded.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from kbfilter.core.arrays import Array, blocks
+from kbfilter.core.arrays import Array, blocks, pad_to
 from kbfilter.core.mixture import Mixture, blend, sobol
 from kbfilter.core.space import TURN, Space, wrap
 
 NEGLIGIBLE = 1e-8
+FEW_CELLS = 50_000
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,27 @@ class Density:
 
     def __getitem__(self, steps: slice | Array) -> "Density":
         return Density(self.unfolded[steps], self.space)
+
+    def each(self, work: Callable[["Density", Array], Array], cost: Callable[[int], int]) -> Array:
+        """Join what `work` makes (step, ...) of a few steps at a time, given their density and their positions.
+
+        Steps with about as many components go together, so that little is spent on padding. `cost` is the size of
+        a step's temporary arrays, given its components. Results of unequal widths are padded with NaN.
+        """
+        whole = self.unfolded
+        if len(self) * cost(whole.components) < FEW_CELLS:
+            return work(self, np.arange(len(self)))
+        used = whole.components - (whole.weights[:, ::-1] > 0).argmax(1)
+        kinds = np.ceil(np.log(used) / np.log(1.4))
+        groups, found = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)], []
+        for group in groups:
+            narrow = whole.first(used[group].max())
+            parts = (group[rows] for rows in blocks(len(group), cost(narrow.components), 10 * FEW_CELLS))
+            found += [work(Density(narrow[steps], self.space), steps) for steps in parts]
+        if found[0].ndim > 1:
+            width = max(part.shape[1] for part in found)
+            found = [pad_to(part, width, 1, np.nan) for part in found]
+        return np.concatenate(found)[np.concatenate(groups).argsort()]
 
     def marginal(self, coordinates: Array) -> "Density":
         return Density(self.unfolded.marginal(coordinates), self.space.select(coordinates))
@@ -83,13 +106,14 @@ class Density:
 
     def log_density(self, points: Array) -> Array:
         """(step, point) at `points` (step or 1, point, coordinate); NaN at a point that has one."""
-        chart, space, count = self.chart, self.space, points.shape[1]
-        points = np.broadcast_to(points, (len(self), count, space.size))
-        logs, cost = np.empty((len(self), count)), chart.images.components * space.size
-        for rows in blocks(len(self), cost * count, cells=200_000):
-            images = chart.images[rows]
-            for some in blocks(count, cost, cells=200_000):
-                logs[rows, some] = images.log_density(space.above(chart.low[rows, None], points[rows, some]))
+        space, count = self.space, points.shape[1]
+
+        def at(part: Density, steps: Array) -> Array:
+            chart, own = part.chart, points if len(points) == 1 else points[steps]
+            pieces = blocks(count, len(part) * chart.images.components * space.size, cells=200_000)
+            return np.hstack([chart.images.log_density(space.above(chart.low[:, None], own[:, k])) for k in pieces])
+
+        logs = self.each(at, lambda components: 2 * components * space.size * count)
         if not space.is_flat:
             logs[~space.contains(points) & ~np.isnan(logs)] = -np.inf
         return logs

@@ -139,6 +139,8 @@ class Pending:
         return sum(cloud.points.nbytes + cloud.weights.nbytes for cloud in self.clouds)
 
     def mean(self) -> Array:
+        if len(self.clouds) == 1:
+            return self.clouds[0].mean()
         return np.asarray(sum(self.shares[:, [k]] * cloud.mean() for k, cloud in enumerate(self.clouds)))
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, blocks, pad_to
+from kbfilter.core.arrays import Array
 from kbfilter.recovery.density import Chart, Density
 
 MAP_STARTS = 6
@@ -34,23 +34,20 @@ def climb(chart: Chart, starts: Array, tolerance: float, most_steps: int) -> Arr
 
 def highest_peak(density: Density) -> Array:
     """The global MAP (step, coordinate), climbed from the highest few distinct component means."""
-    peaks = []
-    for rows in blocks(len(density), density.mixture.components**2 * density.space.size, cells=500_000):
-        part = density[rows]
-        starts = _component_means(part)
-        heights = np.where(part.mixture.weights > 0, part.log_density(starts), -np.inf)
-        order = np.argsort(-heights, 1)
-        ranked = np.take_along_axis(heights, order, 1)
-        is_copy = np.c_[np.zeros(len(part), bool), ranked[:, 1:] == ranked[:, :-1]] | np.isinf(ranked)
-        order = np.where(is_copy, order[:, :1], order)
-        best = np.take_along_axis(
-            order,
-            is_copy.argsort(1, kind="stable")[:, : min(MAP_STARTS, (~is_copy).sum(1).max(initial=1))],
-            1,
-        )
-        tops = climb(part.chart, np.take_along_axis(starts, best[..., None], 1), 2e-3, 200)
-        peaks.append(tops[np.arange(len(part)), part.log_density(tops).argmax(1)])
-    return density.space.fold(np.concatenate(peaks))
+    size = density.space.size
+    return density.space.fold(density.each(lambda part, _: _highest_peak(part), lambda count: count**2 * size))
+
+
+def _highest_peak(density: Density) -> Array:
+    starts = _component_means(density)
+    heights = np.where(density.mixture.weights > 0, density.log_density(starts), -np.inf)
+    order = np.argsort(-heights, 1)
+    ranked = np.take_along_axis(heights, order, 1)
+    is_copy = np.c_[np.zeros(len(density), bool), ranked[:, 1:] == ranked[:, :-1]] | np.isinf(ranked)
+    count = min(MAP_STARTS, (~is_copy).sum(1).max(initial=1))
+    best = np.take_along_axis(np.where(is_copy, order[:, :1], order), is_copy.argsort(1, kind="stable")[:, :count], 1)
+    tops = climb(density.chart, np.take_along_axis(starts, best[..., None], 1), 2e-3, 200)
+    return np.asarray(tops[np.arange(len(density)), density.log_density(tops).argmax(1)])
 
 
 def modes(density: Density) -> tuple[Array, Array]:
@@ -58,13 +55,12 @@ def modes(density: Density) -> tuple[Array, Array]:
 
     A mode's mass is that of the components whose means climb to it.
     """
-    found = [_modes(density[rows]) for rows in blocks(len(density), density.mixture.components**3 * density.space.size)]
-    count = max(masses.shape[1] for _, masses in found)
-    places = np.concatenate([pad_to(places, count, 1, np.nan) for places, _ in found])
-    return places, np.concatenate([pad_to(masses, count, 1, 0.0) for _, masses in found])
+    found = density.each(lambda part, _: _modes(part), lambda count: count**3 * density.space.size)
+    return found[..., 1:], np.nan_to_num(found[..., 0])
 
 
-def _modes(density: Density) -> tuple[Array, Array]:
+def _modes(density: Density) -> Array:
+    """(step, mode, 1 + coordinate): the mass, then the location."""
     space, weights = density.space, density.mixture.weights
     steps, count = weights.shape
     tops = space.fold(climb(density.chart, _component_means(density), 1e-4, 2000))
@@ -80,8 +76,8 @@ def _modes(density: Density) -> tuple[Array, Array]:
     masses = np.einsum("tk,tkm->tm", weights, leader[..., None] == np.arange(count))
     masses[masses < LEAST_MASS] = 0
     order = np.argsort(-masses, 1)[:, : (masses > 0).sum(1).max(initial=1)]
-    masses = np.take_along_axis(masses, order, 1)
-    return np.where(masses[..., None] > 0, np.take_along_axis(tops, order[..., None], 1), np.nan), masses
+    found = np.take_along_axis(np.concatenate([masses[..., None], tops], 2), order[..., None], 1)
+    return np.where(found[..., :1] > 0, found, np.nan)
 
 
 def _component_means(density: Density) -> Array:
@@ -91,32 +87,32 @@ def _component_means(density: Density) -> Array:
 
 def log_level(density: Density, mass: float) -> Array:
     """The log density (step,) above which `mass` lies: the edge of the highest-density region."""
-    parts = (density[rows] for rows in blocks(len(density), LEVEL_POINTS * density.space.size**2))
-    return np.concatenate(
-        [np.quantile(part.log_density(part.quadrature(LEVEL_POINTS)), 1 - mass, axis=1) for part in parts]
-    )
+
+    def level(part: Density, _: Array) -> Array:
+        return np.asarray(np.quantile(part.log_density(part.quadrature(LEVEL_POINTS)), 1 - mass, axis=1))
+
+    return density.each(level, lambda _: LEVEL_POINTS * density.space.size**2)
 
 
 def pieces(density: Density, levels: Array) -> Array:
     """Where a one-dimensional log density is above `levels`, as intervals (step, piece, 2) padded with NaN."""
-    found = []
-    for rows in blocks(len(density), density.mixture.components * 100):
-        part = density[rows]
-        level, chart = levels[rows, None], part.chart
-        ticks = (chart.images.means + chart.images.spreads * np.linspace(-6, 6, 49)).reshape(len(part), -1)
-        ticks = np.sort(ticks.clip(chart.low, chart.high), 1)
-        ticks = np.c_[ticks[:, :1], ticks, ticks[:, -1:]]
-        is_in = part.log_density(ticks[..., None]) > level
-        is_in[:, [0, -1]] = False
-        step, tick = np.nonzero(np.diff(is_in))
-        left, right, starts_in, each = ticks[step, tick], ticks[step, tick + 1], is_in[step, tick], part[step]
-        for _ in range(24):
-            middle = (left + right) / 2
-            is_left = (each.log_density(middle[:, None, None]) > level[step])[:, 0] == starts_in
-            left, right = np.where(is_left, middle, left), np.where(is_left, right, middle)
-        slot = np.arange(len(step)) - step.searchsorted(step)
-        ends = np.full((len(part), slot.max(initial=1) + 1), np.nan)
-        ends[step, slot] = left
-        found.append(ends.reshape(len(part), -1, 2))
-    count = max(ends.shape[1] for ends in found)
-    return np.concatenate([pad_to(ends, count, 1, np.nan) for ends in found])
+    return density.each(lambda part, steps: _pieces(part, levels[steps, None]), lambda count: 100 * count)
+
+
+def _pieces(density: Density, level: Array) -> Array:
+    chart = density.chart
+    ticks = (chart.images.means + chart.images.spreads * np.linspace(-6, 6, 49)).reshape(len(density), -1)
+    ticks = np.sort(ticks.clip(chart.low, chart.high), 1)
+    ticks = np.c_[ticks[:, :1], ticks, ticks[:, -1:]]
+    is_in = density.log_density(ticks[..., None]) > level
+    is_in[:, [0, -1]] = False
+    step, tick = np.nonzero(np.diff(is_in))
+    left, right, starts_in, each = ticks[step, tick], ticks[step, tick + 1], is_in[step, tick], density[step]
+    for _ in range(24):
+        middle = (left + right) / 2
+        is_left = (each.log_density(middle[:, None, None]) > level[step])[:, 0] == starts_in
+        left, right = np.where(is_left, middle, left), np.where(is_left, right, middle)
+    slot = np.arange(len(step)) - step.searchsorted(step)
+    ends = np.full((len(density), slot.max(initial=1) + 1), np.nan)
+    ends[step, slot] = left
+    return ends.reshape(len(density), -1, 2)

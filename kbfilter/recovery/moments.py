@@ -8,20 +8,21 @@ from functools import cache
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, blocks
+from kbfilter.core.arrays import Array
 from kbfilter.core.mixture import Mixture
 from kbfilter.recovery.density import Density
 
 POINTS = 512
 
 
-def expect(density: Density, function: Callable[[Array, slice], Array], count: int = POINTS) -> Array:
+def expect(density: Density, function: Callable[[Array, Array], Array], count: int = POINTS) -> Array:
     """By quadrature. `function` maps points (step, point, coordinate), and which steps, to (step, point, ...)."""
-    results = []
-    for rows in blocks(len(density), density.mixture.components * count * density.space.size**2):
-        points, weights = density[rows].stratified(count)
-        results.append(np.einsum("tp,tp...->t...", weights, function(density.space.fold(points), rows)))
-    return np.concatenate(results)
+
+    def averaged(part: Density, steps: Array) -> Array:
+        points, weights = part.stratified(count)
+        return np.asarray(np.einsum("tp,tp...->t...", weights, function(density.space.fold(points), steps)))
+
+    return density.each(averaged, lambda components: components * count * density.space.size**2)
 
 
 def mean(density: Density) -> Array:
@@ -35,7 +36,7 @@ def covariance(density: Density) -> Array:
         return density.mixture.covariance()
     centre = mean(density)
 
-    def products(points: Array, rows: slice) -> Array:
+    def products(points: Array, rows: Array) -> Array:
         gaps = density.space.difference(points, centre[rows, None])
         return np.asarray(gaps[..., None] * gaps[..., None, :])
 
@@ -48,7 +49,7 @@ def moment(density: Density, orders: Array, about: Array) -> Array:
         return _gaussian_moment(density.mixture, tuple(orders.tolist()), about)
     centre = mean(density)
 
-    def power(points: Array, rows: slice) -> Array:
+    def power(points: Array, rows: Array) -> Array:
         gaps = density.space.difference(points, centre[rows, None]) + (centre - about)[rows, None]
         return np.asarray((gaps**orders).prod(-1))
 

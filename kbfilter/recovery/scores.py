@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, blocks
+from kbfilter.core.arrays import Array
 from kbfilter.recovery import boxes, moments
 from kbfilter.recovery.density import Density
 
@@ -25,16 +25,15 @@ def row_scores(density: Density, truth: Array, levels: Array) -> dict[str, Array
 
 def _energy_score(density: Density, truth: Array) -> Array:
     """E|X − x| − E|X − X'| / 2, which in one dimension is the CRPS."""
-    space, scores = density.space, []
-    partners = np.random.default_rng(0).permutation(ENERGY_POINTS)
-    for rows in blocks(len(density), ENERGY_POINTS * (density.mixture.components + space.size**2)):
-        points = density[rows].quadrature(ENERGY_POINTS)
-        others = (
-            truth[rows, None],
-            *(points[:, np.roll(partners, k)[np.argsort(partners)]] for k in (1, 2, 3, 4)),
-        )
+    space, partners = density.space, np.random.default_rng(0).permutation(ENERGY_POINTS)
+    pairings = [np.roll(partners, k)[np.argsort(partners)] for k in (1, 2, 3, 4)]
+
+    def scored(part: Density, steps: Array) -> Array:
+        points = part.quadrature(ENERGY_POINTS)
         miss, *spreads = (
-            np.linalg.norm(space.difference(points, other) * space.scale, axis=2).mean(1) for other in others
+            np.linalg.norm(space.difference(points, other) * space.scale, axis=2).mean(1)
+            for other in (truth[steps, None], *(points[:, pairing] for pairing in pairings))
         )
-        scores.append(miss - np.mean(spreads, 0) / 2)
-    return np.concatenate(scores)
+        return np.asarray(miss - np.mean(spreads, 0) / 2)
+
+    return density.each(scored, lambda components: ENERGY_POINTS * (components + space.size**2))

@@ -64,7 +64,9 @@ class Lattice:
             return None
         cells = np.where(used, used.cumsum().reshape(shape) - 1, -1)
         atoms = np.ascontiguousarray((origin + spacing * np.argwhere(used)).T, np.float32)
-        return cls(motion, replace(beyond, count=atoms.shape[1]), origin, spacing, cells, atoms, tuple(notches.tolist()))
+        return cls(
+            motion, replace(beyond, count=atoms.shape[1]), origin, spacing, cells, atoms, tuple(notches.tolist())
+        )
 
     @property
     def grain(self) -> Grain:
@@ -113,7 +115,9 @@ class Lattice:
             tuple(guess if given is None else given for given, guess in zip(setting, self._setting(row), strict=True))
             for row in usual[scattered(len(usual), GUESSES)].tolist()
         )
-        return np.asarray(sum(self._matrices.get(one, self._built) * (count / counts.total()) for one, count in counts.items()))
+        return np.asarray(
+            sum(self._matrices.get(one, self._built) * (count / counts.total()) for one, count in counts.items())
+        )
 
     def _chances(self, control: Array) -> Array:
         atoms, noise = self.atoms, self.motion.noise.shape

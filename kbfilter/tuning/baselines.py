@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kbfilter.core.arrays import Array, scattered
-from kbfilter.core.belief import Rows
+from kbfilter.core.belief import Grain, Rows
 from kbfilter.core.mixture import Mixture
 from kbfilter.core.pooling import pool_atoms
 from kbfilter.learning.examples import Examples
@@ -18,13 +18,8 @@ MOST_CORRELATED_CHANNELS = 128
 
 def training_marginal(states: Array) -> Mixture:
     count, size = states.shape
-    return pool_atoms(
-        states.T[None],
-        np.full((1, count), 1 / count),
-        blur=np.full(size, 0.02),
-        fallback=np.ones(size),
-        sharpness=0.1,
-    )
+    grain = Grain(np.full(size, 0.02), np.ones(size), 0.1, count, slight=0)
+    return pool_atoms(states.T[None], np.full((1, count), 1 / count), grain, most=12)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,9 @@ def fit_series(trials: Trials, settings: Settings) -> tuple[Ensemble, tuple[Cand
     )
     member = Filter(replace(atoms, restart=0.0), RevealUpdate(space, examples.observation_space), space.size)
     record = (
-        Candidate(f"series, {lags} lags", np.nan, space.log_volume - motions[lags].score, (lags in chosen) / len(chosen))
+        Candidate(
+            f"series, {lags} lags", np.nan, space.log_volume - motions[lags].score, (lags in chosen) / len(chosen)
+        )
         for lags in sorted(motions)
     )
     return assemble([trials.run("series", member)], AS_IS[None]), tuple(record)
