@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import lapack
 
 Array = NDArray[Any]
 
@@ -63,6 +64,12 @@ def log_sum_exp(values: Array, axis: int) -> Array:
     peak = np.nan_to_num(values.max(axis, keepdims=True), neginf=0.0)
     with np.errstate(divide="ignore"):
         return np.asarray(np.log(np.exp(values - peak).sum(axis)) + peak.squeeze(axis))
+
+
+def solve_positive(matrix: Array, sides: Array) -> Array:
+    """Solve a positive-definite system without the checks that dominate at this size."""
+    _, solution, failed = lapack.dposv(matrix.T, sides, lower=True)
+    return np.linalg.lstsq(matrix, sides)[0] if failed else np.asarray(solution)
 
 
 def pad_to(values: Array, size: int, axis: int, fill: float | None = None) -> Array:

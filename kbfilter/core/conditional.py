@@ -7,7 +7,7 @@ costs O(n r²), and at full rank it equals the dense formula.
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, solve_positive
 from kbfilter.core.embedding import Embedding
 from kbfilter.core.errors import InputError
 from kbfilter.core.features import LowRankFeatures
@@ -26,17 +26,21 @@ def bayes_weights(prior: Array, features: Array, observed: Array, ridge: float, 
     Fukumizu, Song and Gretton (2013) give L F (C² + δI)⁻¹ C f, with δ = ridge²;
     Xu et al. (2022) clip L at 0 and give L F (C + ridge · I)⁻¹ f.
     """
-    eye = np.eye(features.shape[1])
-    prior = (np.maximum(prior, 0) if clipped else prior).astype(features.dtype)
-    # As a difference of two symmetric products, C costs half as much.
-    rooted = features.T * np.sqrt(abs(prior))
-    gains, losses = rooted.compress(prior > 0, 1), rooted.compress(prior < 0, 1)
-    covariance = (gains @ gains.T - losses @ losses.T).astype(float)
-    if clipped:
-        solved = np.linalg.solve(covariance + ridge * eye, observed)
-    else:
-        solved = np.linalg.solve(covariance @ covariance + ridge**2 * eye, covariance @ observed)
-    return np.asarray(prior * (features @ solved.astype(features.dtype)))
+    prior = (np.maximum(prior, 0) if clipped else prior).astype(features.dtype, copy=False)
+    matrix = _weighted_gram(features, prior)
+    if not clipped:
+        matrix -= _weighted_gram(features, -prior)
+        matrix, observed, ridge = matrix @ matrix, matrix @ observed, ridge**2
+    matrix.flat[:: len(matrix) + 1] += ridge
+    return np.asarray(prior * features.dot(solve_positive(matrix, observed).astype(features.dtype)))
+
+
+def _weighted_gram(features: Array, weights: Array) -> Array:
+    """FᵀWF over the positive weights alone. As a symmetric product, it costs half as much."""
+    used = (weights > 0).nonzero()[0]
+    rooted = features.take(used, 0)
+    rooted *= np.sqrt(weights.take(used))[:, None]
+    return np.asarray(rooted.T @ rooted, float)
 
 
 class ConditionalEmbedding:

@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import minimize
 
-from kbfilter.core.arrays import Array, evenly, scattered
+from kbfilter.core.arrays import Array, evenly, scattered, solve_positive
 from kbfilter.core.features import pivoted_cholesky
 from kbfilter.core.kernels import GaussianKernel
 from kbfilter.learning.regression import Basis
-from kbfilter.learning.ridge import FOLDS, Design, equal_rows, solve_positive
+from kbfilter.learning.ridge import FOLDS, Design, equal_rows
 
 SEARCH_ROWS = 2000
 SEARCH_RANK = 96

@@ -5,10 +5,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 from scipy.spatial.distance import cdist
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, solve_positive
 from kbfilter.learning.regression import Basis, Regression
 
 FOLDS = 4
@@ -131,12 +130,6 @@ class Design:
                 coefficients[..., : basis.linear_size],
             )
         return Regression(basis, coefficients[-1], coefficients[:-1])
-
-
-def solve_positive(matrix: Array, sides: Array) -> Array:
-    """Solve a positive-definite system without the checks that dominate at this size."""
-    _, solution, failed = lapack.dposv(matrix.T, sides, lower=True)
-    return np.linalg.lstsq(matrix, sides)[0] if failed else np.asarray(solution)
 
 
 def equal_rows(table: Array) -> list[Array]:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr
 
-from kbfilter.core.arrays import Array, blocks
+from kbfilter.core.arrays import Array
 from kbfilter.core.belief import Grain
 from kbfilter.core.mixture import Mixture
 from kbfilter.core.pooling import pool_atoms
@@ -48,10 +48,7 @@ class Cloud:
 
     @cached_property
     def valid_weights(self) -> Array:
-        if self.weights.min(initial=0) >= 0:
-            return self.weights
-        parts = blocks(len(self), 4 * self.weights.shape[1])
-        return np.concatenate([repair(self.points[0], self.weights[rows]) for rows in parts])
+        return self.weights if self.weights.min(initial=0) >= 0 else repair(self.points[0], self.weights)
 
     @property
     def repaired_mass(self) -> Array:

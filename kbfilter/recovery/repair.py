@@ -4,38 +4,43 @@ Clipping would leave in place the positive weight that a negative one was there 
 locally keeps the total weight of every neighbourhood where that total is positive.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, blocks
 
 
 def repair(points: Array, weights: Array) -> Array:
-    """`points` is (coordinate, atom) and `weights` is (step, atom). Cost: O(n log n) a step."""
-    count = points.shape[1]
-    levels = int(np.ceil(np.log2(count)))
+    """`points` is (coordinate, atom) and `weights` is (step, atom). Cost: O(n) a step."""
+    leaves = _leaves(points.astype(float).tobytes(), points.shape[1])
+    repaired = np.empty_like(weights)
+    for steps in blocks(len(weights), weights.shape[1], cells=100_000):
+        signed = np.zeros((2 ** (len(leaves) - 1).bit_length(), steps.stop - steps.start), weights.dtype)
+        signed[leaves] = weights[steps].T
+        repaired[steps] = _cancelled(signed).take(leaves, 0).T
+    return repaired
+
+
+def _cancelled(signed: Array) -> Array:
+    """Of weights (cell, step). Cell k and its opposite in the second half are siblings, and pool their weight."""
+    gains = np.maximum(signed, 0)
+    if len(signed) > 1:
+        signed, pairs = signed.reshape(2, -1, signed.shape[1]), gains.reshape(2, -1, signed.shape[1])
+        pairs *= _cancelled(signed[0] + signed[1]) / (pairs[0] + pairs[1] + 1e-30)
+    return gains
+
+
+@lru_cache(8)  # a live filter asks about the same atoms at every step
+def _leaves(packed_points: bytes, count: int) -> Array:
+    """Each atom's leaf in a balanced tree of compact cells, numbered as `_cancelled` needs."""
+    levels = (count - 1).bit_length()
     # Weightless copies, spread evenly, fill the tree up to a power of two.
     spare = 2**levels - count
     members = np.r_[np.arange(count), np.arange(spare) * count // max(spare, 1)]
-    order = _tree_order(points[:, members], levels)
-    signed = (weights[:, members] * (np.arange(2**levels) < count))[:, order]
-    gains, losses = np.maximum(signed, 0), np.maximum(-signed, 0)
-    survivals = []
-    for _ in range(levels):
-        gain, loss = gains[:, ::2] + gains[:, 1::2], losses[:, ::2] + losses[:, 1::2]
-        gains, losses = np.maximum(gain - loss, 0), np.maximum(loss - gain, 0)
-        survivals.append(gains / np.where(gain > 0, gain, 1))
-    kept = np.ones((len(weights), 1))
-    for survival in reversed(survivals):
-        kept = np.repeat(kept * survival, 2, 1)
-    return np.asarray((np.maximum(signed, 0) * kept)[:, np.argsort(order)[:count]])
-
-
-def _tree_order(points: Array, levels: int) -> Array:
-    """An order in which every aligned run of 2, 4, 8, ... atoms is a compact cell."""
-    order: Array = np.arange(points.shape[1])
+    points, order = np.frombuffer(packed_points).reshape(-1, count)[:, members], np.arange(2**levels)
     for level in range(levels):
-        order = order.reshape(2**level, -1)
-        cells = points[:, order]
-        along = cells[np.ptp(cells, axis=2).argmax(0), np.arange(len(order))]
-        order = np.take_along_axis(order, along.argsort(1, kind="stable"), 1)
-    return order.ravel()
+        cells = order.reshape(2**level, -1)
+        along = points[np.ptp(points[:, cells], axis=2).argmax(0)[:, None], cells]
+        order = np.take_along_axis(cells, along.argsort(1, kind="stable"), 1).ravel()
+    return np.asarray(order.reshape([2] * levels).T.ravel().argsort()[:count])

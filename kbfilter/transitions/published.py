@@ -32,7 +32,11 @@ class SumRule:
         return self.atoms.start(prior)
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
-        return self.atoms.believe(self.atoms.expressed(self.advance(control, elapsed) @ (belief.weights @ self.near)))
+        if len(self.drives):
+            features = self.advance(control, elapsed) @ (belief.weights @ self.near)
+        else:
+            features = belief.weights @ self._expected_features
+        return self.atoms.believe(self.atoms.expressed(features))
 
     def advance(self, control: Array, elapsed: float) -> Array:
         """The matrix from kernel values at the landmarks to the features of the next state."""
@@ -68,6 +72,11 @@ class SumRule:
         return np.asarray(
             self.successor_features.T @ self.atoms.smoother_of(self.joint_features) @ self.joint.whitener.T
         )
+
+    @cached_property
+    def _expected_features(self) -> Array:
+        """(atom, feature) after a move with no control. Single precision halves a step's memory traffic."""
+        return np.asarray(self.near @ self._advance.T, np.float32)
 
     def _likeness(self, known: Array, drive: Array) -> Array:
         """The controls' kernel. An unknown control is averaged over, as if it were standard normal."""

@@ -45,7 +45,7 @@ class ExampleObservations:
         features, seen = self.features, np.frombuffer(packed_seen, bool)
         if not seen.all():
             features = LowRankFeatures.fit(features.landmarks * seen, features.kernel, features.rank, 1e-6)
-        return features, np.asfortranarray(features(self.values * seen), np.float32)
+        return features, np.ascontiguousarray(features(self.values * seen), np.float32)
 
     def observe(self, belief: Belief) -> Belief:
         points = np.full((self.size, len(self.values)), np.nan)
@@ -73,7 +73,7 @@ class BayesUpdate:
         if evidence is None:
             return belief, 0.0
         features, observed, _ = evidence
-        similarity = max(float(belief.weights.astype(np.float32) @ features @ observed), LEAST_SIMILARITY)
+        similarity = max(float(belief.weights.astype(np.float32).dot(features).dot(observed)), LEAST_SIMILARITY)
         weights = bayes_weights(belief.weights, features, observed, self.ridge, self.clipped)
         total = weights.sum()
         # An observation unlike every example leaves weights that are all rounding, or that cancel out.
