@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, solve_positive, systematic_indices
 from kbfilter.core.belief import Belief, Grain
 from kbfilter.core.conditional import ridge_smoother
 from kbfilter.core.features import LowRankFeatures
@@ -14,6 +14,8 @@ from kbfilter.core.kernels import GaussianKernel
 from kbfilter.core.space import TURN
 
 RETRACE_RIDGE = 8e-3
+RETRACED_ATOMS = 192
+REMEMBERED_STEPS = 100  # of the kernel Kalman rule's covariances, at under 1 MB each
 
 
 def standard_kernel(width: Array | float, angles: Array) -> GaussianKernel:
@@ -51,6 +53,10 @@ class TrainingAtoms:
         return self.smoother.astype(np.float32)
 
     @cached_property
+    def _single_features(self) -> Array:
+        return self.own_features.astype(np.float32)
+
+    @cached_property
     def grain(self) -> Grain:
         size, count = self.points.shape
         return Grain(np.full(size, 0.005), np.full(size, count ** (-1 / size)), 1.0, 384)
@@ -74,9 +80,12 @@ class TrainingAtoms:
         It regresses the ratio of the smoothed to the predicted belief on the features. `expect` takes such
         coefficients (rank, ...) to the function's expected value after each atom's move (atom, ...).
         """
-        features, prior = self.own_features, abs(predicted.weights)  # signs that cancel are noise, and damp the ratio
-        covariance = (features.T * prior) @ features + RETRACE_RIDGE * np.eye(features.shape[1])
-        excess = np.linalg.solve(covariance, ((later - predicted.weights) @ features).T)
+        # Signs that cancel are noise, and damp the ratio. A sample of the atoms gives the covariance well enough.
+        prior = abs(predicted.weights)
+        chosen, copies = np.unique(systematic_indices(prior, RETRACED_ATOMS), return_counts=True)
+        rooted = self._single_features[chosen] * np.sqrt(copies * prior.sum() / RETRACED_ATOMS)[:, None]
+        covariance = rooted.T @ rooted + RETRACE_RIDGE * np.eye(rooted.shape[1])
+        excess = solve_positive(covariance, ((later - predicted.weights).astype(np.float32) @ self._single_features).T)
         weights = before.weights * np.maximum(1 + expect(excess).T, 0)
         return np.where(weights.sum(-1, keepdims=True) > 1e-3, weights, before.weights)
 

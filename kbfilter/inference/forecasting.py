@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from kbfilter.core.belief import Belief, Grain, Rows
 from kbfilter.core.space import Space
 from kbfilter.inference.ensemble import Ensemble, Progress
 from kbfilter.inference.filtering import Carry, Filter
-from kbfilter.recovery.cloud import Cloud
+from kbfilter.recovery.cloud import Tape
 from kbfilter.recovery.estimate import Estimate, Pending
 from kbfilter.recovery.series import lightened
 
@@ -32,11 +33,14 @@ def forecast_observations(
     """By the lead filter alone. A channel that it does not model stays at its training mean."""
     ensemble, progress = _filters_only(ensemble, progress)
     grain = Grain(np.full(space.size, 0.005), np.full(space.size, 0.1), 1.0, 2048)
-    clouds = (
-        Cloud(points[None], weights[None], grain)
-        for points, weights in _observed(ensemble.lead, progress.carries[0], rows, seed)
-    )
-    return [Pending.plain(cloud, space).stored() for cloud in clouds]
+    observed = _observed(ensemble.lead, progress.carries[0], rows, seed)
+    parts: list[Estimate] = []
+    for chunk in blocks(len(rows), 1, 64):
+        tape = Tape(chunk.stop - chunk.start, grain)
+        for points, weights in islice(observed, chunk.stop - chunk.start):
+            tape.append(points, weights)
+        parts.append(Pending.plain(tape.cloud(), space).stored())
+    return parts
 
 
 def _observed(lead: Filter, carry: Carry, rows: Rows, seed: int) -> Iterator[tuple[Array, Array]]:

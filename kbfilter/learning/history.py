@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import lapack
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.belief import Rows
@@ -13,9 +14,11 @@ def running_average(values: Array, rate: float, start: Array) -> Array:
     """a_t = a_{t−1} + rate · (value_t − a_{t−1}) down the first axis, from a_{−1} = `start`."""
     if len(values) == 1:
         return np.asarray(start + rate * (values - start))
-    from scipy.signal import lfilter  # slow to import
-
-    return np.asarray(lfilter([rate], [1, rate - 1], values, axis=0, zi=(1 - rate) * start[None])[0])
+    # As one banded triangular solve. scipy.signal has the same recursion, but takes a third of a second to import.
+    pushes = rate * values.reshape(len(values), -1).astype(float)
+    pushes[0] += (1 - rate) * start.ravel()
+    bands = np.tile([1, rate - 1], (len(values), 1)).T
+    return np.asarray(lapack.dtbtrs(bands, pushes, uplo="L", diag="U")[0].reshape(values.shape))
 
 
 @dataclass(frozen=True)

@@ -82,11 +82,13 @@ def _mass(mixture: Mixture, lower: Array, upper: Array, points: int) -> Array:
     masses = marginals.prod(2)
     # Whatever the correlation, a component's mass lies in this range. Most components need nothing more.
     doubt = marginals.min(2) - np.maximum(1 - (1 - marginals).sum(2), 0)
-    step, component = np.nonzero(weights * doubt > 2e-3 / points)
-    for some in blocks(len(step), points * mixture.size, cells=100_000):
-        at = step[some], component[some]
-        if len(at[0]):
-            masses[at] = _genz(np.linalg.cholesky(mixture.covariances[at]), below[at], above[at], points)
+    stakes = weights * doubt
+    counts = np.where(stakes > 0.003, points, GENZ_POINTS) * (stakes > 2e-3 / points)
+    for count in np.unique(counts[counts > 0]).tolist():
+        step, component = np.nonzero(counts == count)
+        for some in blocks(len(step), count * mixture.size**2, cells=200_000):
+            at = step[some], component[some]
+            masses[at] = _genz(np.linalg.cholesky(mixture.covariances[at]), below[at], above[at], count)
     return np.asarray((weights * masses).sum(1))
 
 

@@ -20,7 +20,7 @@ GOLDEN = 0.6180339887
 @dataclass(frozen=True)
 class Cloud:
     points: Array  # (step, coordinate, atom), or (1, coordinate, atom) where the atoms are fixed
-    weights: Array  # (step, atom), summing to 1; only fixed atoms may have negative ones
+    weights: Array  # (step, atom), summing to 1; they may be negative only where every step has the same atoms
     grain: Grain
     density: Mixture | None = None  # where it is known already, and the atoms were drawn from it
 

@@ -1,37 +1,36 @@
 """A summary as one flat table, for CSV."""
 
+from itertools import product
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
 
 def flat_table(summary: xr.Dataset) -> pd.DataFrame:
     """One row a step. No header starts with a user's name, and no label can be read as a formula."""
-    steps = summary["state_mean"].isel(state=0, drop=True)
-    labels = [name for name in ("track", "sequence", "time") if name in steps.coords]
-    table = {name: pd.Series(steps[name].broadcast_like(steps).to_numpy().ravel()) for name in labels}
-    if zone := summary["time"].attrs.get("time_zone"):
-        table["time"] = table["time"].dt.tz_localize("UTC").dt.tz_convert(zone)
-    if table["time"].dtype.kind == "M":  # pandas would spell each piece's dates in its own way
-        table["time"] = table["time"].map(pd.Timestamp.isoformat)
-    table = {name: column.map(_as_text) if column.dtype.kind == "O" else column for name, column in table.items()}
-    for name, variable in summary.data_vars.items():
-        rest = [dim for dim in variable.dims if dim not in steps.dims]
-        if set(rest) <= {"state", "state_other", "ci_bound"} and "time" in variable.dims:
-            columns = (
-                variable.transpose(*steps.dims, ...)
-                .to_numpy()
-                .reshape(steps.size, int(np.prod([summary.sizes[d] for d in rest])))
-                .T
-            )
-            keys = pd.MultiIndex.from_product([summary[dim].to_numpy() for dim in rest]) if rest else [()]
-            table |= {
-                "_".join([str(name).removeprefix("state_"), *key]): pd.Series(column)
-                for key, column in zip(keys, columns, strict=True)
-            }
+    variables = summary.variables
+    steps = {dim: size for dim, size in variables["state_mean"].sizes.items() if dim != "state"}
+    table: dict[str, Any] = {
+        name: _labels(variables[name].set_dims(steps)) for name in ("track", "sequence", "time") if name in variables
+    }
+    for name in summary.data_vars:
+        rest = [dim for dim in variables[name].dims if dim not in steps]
+        if set(rest) <= {"state", "state_other", "ci_bound"} and "time" in variables[name].dims:
+            keys = list(product(*(variables[dim].to_numpy().tolist() for dim in rest)))
+            columns = variables[name].transpose(*steps, *rest).to_numpy().reshape(-1, len(keys)).T
+            headers = ("_".join([str(name).removeprefix("state_"), *key]) for key in keys)
+            table.update(zip(headers, columns, strict=True))
     return pd.DataFrame(table)
+
+
+def _labels(variable: xr.Variable) -> Any:
+    labels = pd.Index(variable.to_numpy().ravel())
+    if isinstance(labels, pd.DatetimeIndex):
+        if zone := variable.attrs.get("time_zone"):
+            labels = labels.tz_localize("UTC").tz_convert(zone)
+        return [moment.isoformat() for moment in labels]  # pandas would spell each piece's dates in its own way
+    return labels.map(_as_text) if labels.dtype.kind == "O" else labels
 
 
 def _as_text(label: Any) -> Any:

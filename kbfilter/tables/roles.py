@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+import numpy as np
 import pandas as pd
 
 from kbfilter.core.errors import InputError
@@ -50,8 +51,8 @@ def split(
     if time is None:
         sheet.require_no_gaps()
     times = None if time is None else sheet.times(time)
-    frames = {
-        role: pd.DataFrame({ours: sheet.numbers(theirs) for ours, theirs in names.items()})
+    values = {
+        role: np.column_stack([sheet.numbers(theirs).to_numpy() for theirs in names.values()])
         for role, names in roles.items()
         if names
     }
@@ -61,19 +62,13 @@ def split(
     runs = []
     for label, rows in groups.items():
         own = None if times is None else times.iloc[rows]
-        if own is not None and not (is_later := own.iloc[1:].to_numpy() > own.iloc[:-1].to_numpy()).all():
+        if own is not None and not (is_later := own.to_numpy()[1:] > own.to_numpy()[:-1]).all():
             row = int(is_later.argmin()) + 1
             raise InputError(
                 f"{sheet.source}, line {own.index[row]}: time {own.iloc[row]} does not come after {own.iloc[row - 1]}; "
                 "sort the rows, drop repeats, or mark separate runs in a sequence column"
             )
-        parts = {role: frame.iloc[rows].reset_index(drop=True) for role, frame in frames.items()}
-        runs.append(
-            TableRun(
-                label,
-                parts
-                if own is None
-                else {role: part.set_axis(pd.Index(own, name="time")) for role, part in parts.items()},
-            )
-        )
+        index = None if own is None else pd.Index(own, name="time")
+        frames = {role: pd.DataFrame(part[rows], index, list(roles[role])) for role, part in values.items()}
+        runs.append(TableRun(label, frames))
     return runs

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from pandas.tseries.api import guess_datetime_format
 
 from kbfilter.core.errors import InputError
@@ -15,6 +16,7 @@ from kbfilter.labels.columns import spelling_free
 
 NOTHING = ("", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "-", "--", "?")
 GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?"
+PLAIN = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?|nan")
 NUMBER = re.compile(r"[-+−]?[\d.,'\s]*\d[\d.,]*(?:[eE][-+]?\d+)?")
 
 
@@ -52,18 +54,19 @@ class Sheet:
 
     def numbers(self, name: str) -> "pd.Series[float]":
         column = self.cells[name]
-        if column.dtype.kind not in "biuf":
+        if not self._is_plain(column):
             text = self._plain(name)
             self._require(name, pd.to_numeric(text, errors="coerce").notna() | text.isna(), "is not a number")
             column = text.astype(object).where(text.notna(), np.nan)
         values = column.astype(float)
-        self._require(name, values.abs() != np.inf, "is infinite; leave a missing value empty")
+        self._require(name, ~np.isinf(values.to_numpy()), "is infinite; leave a missing value empty")
         return values
 
     def is_mostly_numbers(self, name: str) -> bool:
-        if self.cells[name].dtype.kind in "biufMm":
-            return self.cells[name].dtype.kind not in "Mm"
-        text = _text(self.cells[name].iloc[:1000]).dropna()
+        column = self.cells[name]
+        if column.dtype.kind in "Mm" or self._is_plain(column):
+            return column.dtype.kind not in "Mm"
+        text = _text(column.iloc[:1000]).dropna()
         return bool(text.empty or text.str.fullmatch(NUMBER.pattern + "|(?i:true|false)").mean() > 0.5)
 
     def labels(self, name: str) -> "pd.Series[Any]":
@@ -80,19 +83,19 @@ class Sheet:
     def times(self, name: str) -> "pd.Series[Any]":
         column = self.cells[name]
         if column.dtype.kind not in "Mm":
-            is_dotted_date = column.dtype.kind == "O" and bool(
-                re.fullmatch(r"\s*\d{1,2}\.\d{1,2}\.\d{2,4}\s*", str(column.iloc[:1].sum()))
-            )
-            is_number = self.is_mostly_numbers(name) and not (self.notation.date_format or is_dotted_date)
-            column = (
-                self._dates(name)
-                if not is_number
-                else column
-                if column.dtype.kind in "iu"
-                else _whole(self.numbers(name))
-            )
+            is_dotted_date = re.fullmatch(r"\s*\d{1,2}\.\d{1,2}\.\d{2,4}\s*", str(next(iter(column), "")))
+            if self.notation.date_format or is_dotted_date or not self.is_mostly_numbers(name):
+                column = self._dates(name)
+            elif column.dtype.kind not in "iu":
+                column = _whole(self.numbers(name))
         self._require(name, column.notna(), "is not a time; is this a row of units, notes or totals?")
         return column
+
+    def _is_plain(self, column: "pd.Series[Any]") -> bool:
+        """Whether it holds numbers, or text that needs no cleaning, which is slow enough to hold up a live stream."""
+        if column.dtype.kind in "biuf":
+            return True
+        return self.notation.decimal != "," and all(isinstance(cell, str) and PLAIN.fullmatch(cell) for cell in column)
 
     def _plain(self, name: str) -> "pd.Series[str]":
         """The column's text, with numbers written as Python reads them."""
@@ -141,9 +144,9 @@ class Sheet:
             self._require(name, same, "could be day first or month first; say which, as in --date-format %d/%m/%Y")
         return readings[0]
 
-    def _require(self, name: str, is_fine: "pd.Series[bool]", fault: str) -> None:
-        if not is_fine.all():
-            line = is_fine.index[int(np.argmin(is_fine.to_numpy(bool)))]
+    def _require(self, name: str, is_fine: ArrayLike, fault: str) -> None:
+        if not (is_fine := np.asarray(is_fine, bool)).all():
+            line = self.cells.index[int(is_fine.argmin())]
             cell = self.cells[name].loc[line]
             raise InputError(
                 f"{self.source}, line {line}, column {name}: {'' if pd.isna(cell) else str(cell)[:40]!r} {fault}"
@@ -169,8 +172,6 @@ def _text(column: "pd.Series[Any]") -> "pd.Series[str]":
 
 def _whole(column: "pd.Series[Any]") -> "pd.Series[Any]":
     """Empty rows turn a column of integers into floats. Turn it back."""
-    return (
-        column.astype("int64")
-        if column.dtype.kind == "f" and ((column % 1 == 0) & (abs(column) < 2**53)).all()
-        else column
-    )
+    values = column.to_numpy()
+    is_whole = values.dtype.kind == "f" and ((values == values.round()) & (abs(values) < 2**53)).all()
+    return column.astype("int64") if is_whole else column

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import charset_normalizer
 import clevercsv
+import numpy as np
 import pandas as pd
 
 from kbfilter.core.errors import InputError
@@ -100,11 +101,11 @@ def named(cells: pd.DataFrame, header: Sequence[str], source: str, notation: Not
     """Name the columns, and drop the empty rows and the columns with no name."""
     names = [name.strip() for name in header]
     last = max(k for k, name in enumerate(names) if name)
-    if (is_spilled := cells.iloc[:, last + 1 :].notna().any(axis=1)).any():
-        raise InputError(f"{source}, line {is_spilled.idxmax()} has more cells than the header has names")
+    is_blank = pd.isna(cells).to_numpy()
+    if (is_spilled := ~is_blank[:, last + 1 :].all(1)).any():
+        raise InputError(f"{source}, line {cells.index[is_spilled.argmax()]} has more cells than the header has names")
     kept = [k for k, name in enumerate(names) if name]
-    cells = cells.iloc[:, kept].set_axis([names[k] for k in kept], axis=1)
-    is_empty = cells.isna().all(axis=1)
-    rows = cells[~is_empty]
-    gaps = cells.index[is_empty]
-    return Sheet(source, rows, notation, tuple(gaps[(gaps > rows.index.min()) & (gaps < rows.index.max())].tolist()))
+    is_empty, lines = np.asarray(is_blank[:, kept].all(1)), cells.index.to_numpy()
+    rows = cells.iloc[np.flatnonzero(~is_empty), kept].set_axis([names[k] for k in kept], axis=1)
+    is_between = np.logical_or.accumulate(~is_empty) & np.logical_or.accumulate(~is_empty[::-1])[::-1]
+    return Sheet(source, rows, notation, tuple(lines[is_empty & is_between].tolist()))

@@ -1,16 +1,19 @@
 """The prediction of the kernel Kalman rule (Gebhardt, Kupcsik and Neumann): a Kalman filter on features.
 
-A belief carries the mean and covariance of the state's features. The covariance never sees the
-observations, so once it settles it is reused, and a step is a few matrix-vector products.
+A belief carries the mean and covariance of the state's features, and the covariance that was last predicted.
+Covariances never see the observations, so every run shares them, and a step is a few matrix-vector products.
 """
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg import cho_solve, cholesky
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.atoms import REMEMBERED_STEPS
 from kbfilter.core.belief import Belief, Grain
+from kbfilter.core.memo import Memo, Same
 from kbfilter.transitions.published import SumRule
 
 SETTLED = 1e-7
@@ -25,29 +28,29 @@ class KalmanSumRule:
         return self.rule.grain
 
     def start(self, prior: Belief | None = None) -> Belief:
-        atoms = self.rule.atoms
-        source = prior or atoms.start(None)
-        features, weights = atoms.features(source.points.T), source.weights
-        mean = weights @ features
-        return replace(atoms.start(prior), latent=(mean, ((features - mean).T * weights) @ (features - mean)))
+        return replace(self.rule.start(prior), latent=self._usual if prior is None else self._moments(prior))
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
-        mean, covariance = belief.latent
+        mean, covariance, earlier = belief.latent
         matrix = self._driven(control, elapsed)
-        covariance = matrix @ covariance @ matrix.T + self._noise if len(self.rule.drives) else self._spread(covariance)
+        if len(self.rule.drives):
+            spread = matrix @ covariance @ matrix.T + self._noise
+        else:
+            spread = self._spreads.get(Same(covariance), lambda _: self._spread(covariance, earlier))
         mean = matrix @ mean
         total = self._total @ mean
         # Ridge regression leaks a little mass each step.
-        mean = mean / total if total > 1e-3 else self.start().latent[0]
-        return Belief(belief.points, self.rule.atoms.expressed(mean), latent=(mean, covariance))
+        mean = mean / total if total > 1e-3 else self._usual[0]
+        return Belief(belief.points, self.rule.atoms.expressed(mean), latent=(mean, spread, spread))
 
     def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         """The Rauch-Tung-Striebel step, on features."""
         atoms, ahead = self.rule.atoms, predicted.latent[1]
         matrix = self._driven(control, elapsed)
         gaps = ((later - predicted.weights) @ atoms.own_features).T
-        shift = before.latent[1] @ (matrix.T @ np.linalg.solve(ahead + 1e-6 * np.eye(len(ahead)), gaps))
-        return np.asarray(before.weights + (atoms.smoother @ shift).T)
+        root = self._roots.get(Same(ahead), lambda _: cholesky(ahead + 1e-6 * np.eye(len(ahead))))
+        shift = before.latent[1] @ (matrix.T @ cho_solve((root, False), gaps, check_finite=False))
+        return np.asarray(before.weights + atoms.expressed(shift).T)
 
     def without(self, fold: int) -> "KalmanSumRule":
         return replace(self, rule=self.rule.without(fold))
@@ -57,16 +60,28 @@ class KalmanSumRule:
             return self._matrix
         return np.asarray(self.rule.advance(control, elapsed) @ self._to_landmarks)
 
-    def _spread(self, covariance: Array) -> Array:
-        """Hands back the very same array once it has settled, which tells the update that its gain has too."""
-        last = self._last.copy()  # another thread may share this model
-        if not (last and (last[0] is covariance or abs(last[0] - covariance).max() < SETTLED)):
-            self._last[:] = last = [covariance, self._matrix @ covariance @ self._matrix.T + self._noise]
-        return last[1]
+    def _spread(self, covariance: Array, earlier: Array) -> Array:
+        """Hands back the `earlier` prediction itself once they agree, which tells the update that its gain has settled."""
+        spread = self._matrix @ covariance @ self._matrix.T + self._noise
+        return earlier if abs(spread - earlier).max() < SETTLED else spread
+
+    def _moments(self, belief: Belief) -> tuple[Array, Array, Array]:
+        features = self.rule.atoms.features(belief.points.T)
+        mean = belief.weights @ features
+        covariance = ((features - mean).T * belief.weights) @ (features - mean)
+        return mean, covariance, covariance
 
     @cached_property
-    def _last(self) -> list[Array]:
-        return []
+    def _usual(self) -> tuple[Array, Array, Array]:
+        return self._moments(self.rule.start())
+
+    @cached_property
+    def _spreads(self) -> Memo[Same, Array]:
+        return Memo(REMEMBERED_STEPS)
+
+    @cached_property
+    def _roots(self) -> Memo[Same, Array]:
+        return Memo(1)
 
     @cached_property
     def _total(self) -> Array:

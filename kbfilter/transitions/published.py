@@ -46,6 +46,8 @@ class SumRule:
         return np.asarray(self._advance * self._likeness(self.joint.landmarks[:, len(self.successors) :].T, drive))
 
     def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
+        if not len(self.drives):
+            return self.atoms.retrace(before, predicted, later, self._expected_features.dot)
         advance = self.advance(control, elapsed)
         return self.atoms.retrace(before, predicted, later, lambda function: self.near @ (advance.T @ function))
 

@@ -3,23 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
-from kbfilter.core.arrays import Array
-from kbfilter.core.atoms import TrainingAtoms
+from kbfilter.core.arrays import Array, solve_positive
+from kbfilter.core.atoms import REMEMBERED_STEPS, TrainingAtoms
 from kbfilter.core.belief import Belief
+from kbfilter.core.memo import Memo, Same
 from kbfilter.updates.bayes import LEAST_SIMILARITY, Evidence, ExampleObservations
-
-
-class Gain(NamedTuple):
-    pattern: int
-    before: Array
-    sensor: Array
-    noise: Array
-    gain: Array
-    after: Array
 
 
 @dataclass(frozen=True)
@@ -35,15 +26,16 @@ class KalmanUpdate:
     def apply(self, belief: Belief, evidence: Evidence) -> tuple[Belief, float]:
         if evidence is None:
             return belief, 0.0
-        (mean, covariance), (features, observed, pattern) = belief.latent, evidence
-        known = self._gain(covariance, features, pattern)
-        expected = known.sensor @ mean
+        (mean, covariance, earlier), (features, observed, pattern) = belief.latent, evidence
+        sensor, noise = self._sensors.get(pattern, lambda _: self._sensor(features))
+        gain, after = self._gains.get((Same(covariance), pattern), lambda _: _gain(covariance, sensor, noise))
+        expected = sensor @ mean
         similarity = math.log(max(float(expected @ observed), LEAST_SIMILARITY))
         if observed @ observed < 1e-6:  # unlike every example
             return belief, similarity
-        mean = mean + known.gain @ (observed - expected)
+        mean = mean + gain @ (observed - expected)
         weights = self.atoms.believe(self.atoms.expressed(mean)).weights
-        return Belief(belief.points, weights, latent=(mean, known.after)), similarity
+        return Belief(belief.points, weights, latent=(mean, after, earlier)), similarity
 
     def observe(self, belief: Belief, rng: np.random.Generator) -> Belief:
         return self.examples.observe(belief)
@@ -51,23 +43,24 @@ class KalmanUpdate:
     def without(self, fold: int) -> "KalmanUpdate":
         return replace(self, atoms=self.atoms.without(fold))
 
-    def _gain(self, covariance: Array, features: Array, pattern: int) -> Gain:
-        last = next((gain for gain in self._last if gain.pattern == pattern), None)
-        if last and last.before is covariance:
-            return last
-        if last:
-            sensor, noise = last.sensor, last.noise
-        else:
-            sensor = features.T @ self.atoms.smoother
-            errors = (features - self.atoms.own_features @ sensor.T)[self.atoms.shown]
-            noise = errors.T @ errors / len(errors) + self.ridge / 10 * np.eye(len(sensor))
-        seen = sensor @ covariance
-        gain = np.linalg.solve(seen @ sensor.T + noise, seen).T
-        after = covariance - gain @ seen
-        found = Gain(pattern, covariance, sensor, noise, gain, (after + after.T) / 2)
-        self._last[:] = [found]
-        return found
+    def _sensor(self, features: Array) -> tuple[Array, Array]:
+        """The matrix from the state's features to these, and the covariance of what it misses."""
+        sensor = features.T @ self.atoms.smoother
+        errors = (features - self.atoms.own_features @ sensor.T)[self.atoms.shown]
+        return sensor, errors.T @ errors / len(errors) + self.ridge / 10 * np.eye(len(sensor))
 
     @cached_property
-    def _last(self) -> list[Gain]:
-        return []
+    def _sensors(self) -> Memo[int, tuple[Array, Array]]:
+        return Memo(64)
+
+    @cached_property
+    def _gains(self) -> Memo[tuple[Same, int], tuple[Array, Array]]:
+        return Memo(REMEMBERED_STEPS)
+
+
+def _gain(covariance: Array, sensor: Array, noise: Array) -> tuple[Array, Array]:
+    """The gain, and the covariance that it leaves."""
+    seen = sensor @ covariance
+    gain = solve_positive(seen @ sensor.T + noise, seen).T
+    after = covariance - gain @ seen
+    return gain, (after + after.T) / 2
