@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from scipy.linalg import solve_triangular
 
 from kbfilter.core.arrays import Array, blocks
-from kbfilter.core.kernels import Kernel, as_points
+from kbfilter.core.kernels import Kernel, RadialKernel, as_points
 
 
 def pivoted_cholesky(points: Array, kernel: Kernel, rank: int, tolerance: float) -> tuple[Array, Array]:
@@ -18,8 +18,10 @@ def pivoted_cholesky(points: Array, kernel: Kernel, rank: int, tolerance: float)
     prefix of the pivots is itself a good choice.
     """
     rng = np.random.default_rng(0)
-    parts = blocks(len(points), 1, cells=128)
-    left = np.concatenate([np.diag(kernel(points[rows], points[rows])) for rows in parts])
+    if isinstance(kernel, RadialKernel):  # scale once, and not again for every pivot
+        points, kernel, left = np.ascontiguousarray(kernel.scaled(points)), kernel.between_scaled, np.ones(len(points))
+    else:
+        left = np.concatenate([np.diag(kernel(points[rows], points[rows])) for rows in blocks(len(points), 1, 128)])
     enough = tolerance * left.mean()
     factor = np.zeros((min(rank, len(points)), len(points)))
     pivots: list[int] = []

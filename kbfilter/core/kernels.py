@@ -49,7 +49,10 @@ class RadialKernel:
         first, second = as_points(a), as_points(b)
         if first.shape[1] != second.shape[1]:
             raise InputError(f"expected points of {first.shape[1]} dimensions, got {second.shape[1]}")
-        return self.profile(cdist(self._scaled(first), self._scaled(second), "sqeuclidean"))
+        return self.between_scaled(self.scaled(first), self.scaled(second))
+
+    def between_scaled(self, a: Array, b: Array) -> Array:
+        return self.profile(cdist(a, b, "sqeuclidean"))
 
     def profile(self, squared: Array) -> Array:
         """The kernel's value at r² = `squared`."""
@@ -59,7 +62,8 @@ class RadialKernel:
     def _settings(self) -> tuple[Array, Array]:
         return np.asarray(self.bandwidth, float).ravel(), np.asarray(self.period, float).ravel()
 
-    def _scaled(self, points: Array) -> Array:
+    def scaled(self, points: Array) -> Array:
+        """The same points where r is the plain distance between them."""
         size = points.shape[1]
         if any(len(setting) not in (1, size) for setting in self._settings):
             raise InputError(f"{self} does not suit points of {size} dimensions")

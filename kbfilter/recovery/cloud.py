@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, systematic_indices
 from kbfilter.core.belief import Grain
 from kbfilter.core.mixture import Mixture
 from kbfilter.core.pooling import pool_atoms
@@ -52,7 +52,7 @@ class Cloud:
 
     @property
     def repaired_mass(self) -> Array:
-        return np.asarray(np.maximum(-self.weights, 0).sum(1))
+        return np.asarray(abs(self.weights.clip(max=0).sum(1)))
 
     def mean(self, angles: Array | None = None) -> Array:
         """(step, coordinate), with the mean direction for any `angles`."""
@@ -128,15 +128,14 @@ def thin(points: Array, weights: Array, count: int) -> tuple[Array, Array]:
     steps, atoms = weights.shape
     if atoms <= count:
         return points, weights
-    size = np.sqrt(abs(weights))
-    size *= np.sqrt(size)
-    edges = size.cumsum(1, dtype=float)
-    ticks = np.diff((edges * (count / edges[:, -1:]) + 0.5).astype(np.intp), axis=1, prepend=0)
-    step, atom = np.nonzero(ticks)
-    slot = np.arange(len(step)) - step.searchsorted(step)
-    # An atom that was sure to be kept keeps its weight exactly.
-    chance = np.minimum(size[step, atom] * count / edges[step, -1], 1)
-    chosen, kept = np.zeros((steps, count), np.intp), np.zeros((steps, count))
-    chosen[step, slot], kept[step, slot] = atom, weights[step, atom] / chance
+    chosen, chances = np.empty((steps, count), np.intp), np.empty((steps, count))
+    for step, own in enumerate(weights):  # one at a time, which stays in the processor's cache
+        size = np.sqrt(abs(own))
+        size *= np.sqrt(size)
+        chosen[step] = systematic_indices(size, count)
+        chances[step] = size.take(chosen[step]) * (count / size.sum())
+    # An atom that was sure to be kept keeps its weight exactly, and its copies get none.
+    is_first = np.diff(chosen, prepend=-1) > 0
+    kept = np.take_along_axis(weights, chosen, 1) * is_first / chances.clip(1e-30, 1)
     totals = kept.sum(1, keepdims=True)
     return np.take_along_axis(points, chosen[:, None], 2), kept / np.where(totals > 0, totals, 1)

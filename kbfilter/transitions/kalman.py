@@ -61,7 +61,7 @@ class KalmanSumRule:
         return np.asarray(self.rule.advance(control, elapsed) @ self._to_landmarks)
 
     def _spread(self, covariance: Array, earlier: Array) -> Array:
-        """Hands back the `earlier` prediction itself once they agree, which tells the update that its gain has settled."""
+        """Hands back the `earlier` prediction itself once they agree, so that the update finds its gain ready."""
         spread = self._matrix @ covariance @ self._matrix.T + self._noise
         return earlier if abs(spread - earlier).max() < SETTLED else spread
 

@@ -16,7 +16,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
@@ -28,21 +27,14 @@ import problems
 import rivals
 import xarray as xr
 from scipy import stats
+from timing import seconds
 
 import kbfilter as kb
 
 Row = tuple[str, float, float, str]  # what, ratio, target, detail
 FIXED_ATOMS = ("linear", "volatility", "oscillator", "spikes")
+LEVEL = 0.95  # for two times that should be equal, given the noise of timing
 particle_steps: dict[str, float] = {}
-
-
-def seconds(work: Callable[[], Any], repeats: int = 3) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 def versus(what: str, ours: float, theirs: float, target: float, note: str = "") -> Row:
@@ -137,6 +129,9 @@ def recovery() -> Iterator[Row]:
     )
     for name in problems.STANDARD:
         yield versus(f"smooth, {name} / 4 filters", step(name, method="smooth"), 4 * step(name), 1)
+    for rule in ("analogue", "kbr", "iw", "kalman"):
+        ours = step("oscillator", rule, "smooth")
+        yield versus(f"smooth, {rule} on oscillator / 4 filters", ours, 4 * step("oscillator", rule), 1)
     largest = max(fitted(name)[0].filter(*fitted(name)[2:]).to_dataset().nbytes / 2000 for name in problems.STANDARD)
     yield "largest stored step / 8 kB", 8000 / largest, 1, f"{largest:,.0f} bytes"
 
@@ -148,26 +143,26 @@ def fit() -> Iterator[Row]:
         yield versus(f"fit, {name} / GRU ensemble", ours, seconds(lambda: rivals.recurrent([train]), 1), 2)  # noqa: B023
 
 
+def apart(job: str, size: int, threads: int = 1) -> tuple[float, float]:
+    """The seconds and the peak gigabytes of one of alone.py's jobs."""
+    limits = {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": str(threads)}
+    command = [sys.executable, Path(__file__).with_name("alone.py"), job, str(size)]
+    return tuple(json.loads(subprocess.check_output(command, env=os.environ | limits)))
+
+
 def scale() -> Iterator[Row]:
-    script = (
-        "import resource, sys, time, kbfilter as kb; train = kb.simulators.lorenz().simulate(int(sys.argv[1]), 0); "
-        "model = kb.KernelBayesFilter(rng=0); start = time.perf_counter(); model.fit(*train); "
-        "print(time.perf_counter() - start, open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
-    )
-    small, large = (
-        subprocess.check_output([sys.executable, "-c", script, rows]).split() for rows in ("20000", "200000")
-    )
-    yield versus(
-        "fit, 200,000 rows / 10 fits of 20,000",
-        float(large[0]),
-        10 * float(small[0]),
-        1,
-        f"; peak {int(large[1]) / 1e6:.2f} GB",
-    )
+    (small, _), (large, peak) = apart("fit", 20_000), apart("fit", 200_000)
+    yield versus("fit, 200,000 rows / 10 fits of 20,000", large, 10 * small, 1, f"; peak {peak:.2f} GB")
+    (small, least), (large, peak) = apart("stream", 100_000), apart("stream", 1_000_000)
+    yield versus("streaming 1,000,000 rows / 10 streams of 100,000", large, 10 * small, LEVEL)
+    yield "their peak memory", least / peak, LEVEL, f"{peak:.3f} against {least:.3f} GB"
+    threads = os.cpu_count() or 1
+    ours, theirs = (min(apart("small", 500, count)[0] for _ in range(3)) for count in (threads, 1))
+    yield versus(f"a small job, {threads} BLAS threads / one", ours, theirs, LEVEL)
     model, _, readings, _ = fitted("oscillator")
     long = np.tile(readings, (50, 1))
     whole = seconds(lambda: model.filter(long).mean())
-    yield versus("a step of 100,000 / a step of 2,000", whole / len(long), step("oscillator"), 1)
+    yield versus("a step of 100,000 in one call / a step of 2,000", whole / len(long), step("oscillator"), LEVEL)
     fleet = xr.DataArray(long.reshape(1000, 100, 2), dims=("track", "time", "channel"))
     yield versus("1,000 tracks of 100 / 1.5 long ones", seconds(lambda: model.filter(fleet).mean()), 1.5 * whole, 1)
     commands = ([sys.executable, "-m", "kbfilter", "--help"], [sys.executable, "-c", "import numpy"])
