@@ -16,6 +16,7 @@ from kbfilter.learning.motion import LearnedMotion
 from kbfilter.transitions.moving import MovingAtoms
 
 MOST_ATOMS = 900
+SHARPNESS = 200.0  # its weights have no sampling noise, so an atom is worth many samples
 MOST_LEAK = 0.02
 MOST_ENTRIES = 3_000_000  # in all the matrices that the training controls call for
 MOST_SETTINGS = 200
@@ -48,7 +49,8 @@ class Lattice:
         `inputs` (input, move) are the motion's own training inputs.
         """
         states = beyond.usual_states.T
-        margin = int(np.ceil((1.5 * motion.step_spread / spacing).max()))
+        steps_beyond = 4 if len(spacing) == 1 else 1.5  # on a line, atoms are cheap
+        margin = int(np.ceil((steps_beyond * motion.step_spread / spacing).max()))
         origin = states.min(0) - margin * spacing
         shape = np.rint((states.max(0) - origin) / spacing).astype(int) + margin + 1
         if shape.prod(dtype=float) > 20 * MOST_ATOMS:
@@ -70,7 +72,7 @@ class Lattice:
 
     @property
     def grain(self) -> Grain:
-        return Grain(0.45 * self.spacing, 0 * self.spacing, 15.0, MOST_ATOMS)
+        return Grain(0.45 * self.spacing, 0 * self.spacing, SHARPNESS, MOST_ATOMS)
 
     def start(self, prior: Belief | None = None) -> Belief:
         return Belief(self.atoms, self._usual) if prior is None else self._landed(self.beyond.start(prior))
