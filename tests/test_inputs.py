@@ -175,6 +175,13 @@ def test_a_live_gap_equals_a_batch_gap(ten_hertz):
     assert tracker.step(0.0, time=0.7).time == 0.7
 
 
+@pytest.mark.parametrize("holder", [dict, pd.Series, lambda row: pd.DataFrame([row])])
+def test_a_live_row_keeps_its_own_time(ten_hertz, holder):
+    times, tracker = [0, 0.1, 0.5, 0.6], ten_hertz.start()
+    live = [tracker.step(holder({"time": t, "y": y})).mean().item() for y, t in zip(NEW_READINGS, times, strict=False)]
+    np.testing.assert_allclose(live, means(ten_hertz, timed(NEW_READINGS[:4], times))[:, 0], atol=1e-6)
+
+
 def test_time_is_always_first(model):
     for readings in (
         np.array([1.0, 2.0, 0.0]),

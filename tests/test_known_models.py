@@ -83,3 +83,22 @@ def test_a_plain_series_fills_its_gaps(series):
     filled = model.smooth(recent.mask(is_gap)).mean().to_numpy()[:, 0]
     np.testing.assert_allclose(filled[~is_gap], recent[~is_gap], atol=1e-3)
     assert np.std((filled - recent)[is_gap]) < 0.55  # 0.48 at best; 1 from the past alone
+
+
+def test_forecasts_of_a_noisily_measured_map_keep_their_coverage(tmp_path):
+    """The delayed logistic map settles on a loop, so the noise on its readings never reaches later values."""
+    values = [0.3, 0.3]
+    for _ in range(2400):
+        values.append(2.1 * values[-1] * (1 - values[-2]))
+    readings = np.array(values[200:]) + np.random.default_rng(0).normal(0, 0.01, len(values) - 200)
+    kb.KernelBayesFilter(rng=0).fit(observations=readings[:1000]).save(tmp_path / "model.nc")
+    tracker, errors, covered = kb.load(tmp_path / "model.nc").start(), [], []
+    tracker.extend(readings[1000:1040])
+    for t in range(1040, 2160, 11):
+        future, truth = tracker.forecast(16), readings[t : t + 16]
+        low, high = future.credible_interval(0.9).to_numpy()[:, 0].T
+        errors.append(future.mean().to_numpy()[:, 0] - truth)
+        covered.append((low < truth) & (truth < high))
+        tracker.extend(readings[t : t + 11])
+    assert np.std(errors) < 0.014  # 0.01 at best
+    assert 0.86 < np.mean(covered) < 0.94

@@ -19,17 +19,27 @@ def with_lags(examples: Examples, lags: int) -> Examples:
 
 @dataclass(frozen=True)
 class LagMotion:
+    """After the lags, an atom holds the noise that it last drew, until an observation replaces its value.
+
+    Part of that noise is error of measurement, which the series never feels. So where a row goes unseen,
+    as in a forecast, only a share of its noise is carried over to the next.
+    """
+
     learned: LearnedMotion
+    carry_over: float = 1.0
 
     @property
     def step_spread(self) -> Array:
-        return self.learned.step_spread
+        return np.asarray(np.r_[self.learned.step_spread, np.full(self.learned.noise.shape.size, np.inf)])
 
     def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
-        moved, importance = self.learned.move(points, control, elapsed, key)
         size = self.learned.noise.shape.size
-        moved[2 * size :] = points[size:-size]
-        return moved, importance
+        lagged = points[:-size].copy()
+        lagged.reshape(-1, size, points.shape[1])[:2] -= (1 - self.carry_over) * points[-size:]
+        velocity, noise, importance = self.learned.draw(self.learned.inputs(lagged, control, elapsed, key), key)
+        velocity += noise
+        moves = np.concatenate([velocity, lagged[size:]])[:-size]
+        return np.concatenate([lagged[:size] + elapsed * velocity, moves, elapsed * noise]), importance
 
     def without(self, fold: int) -> "LagMotion":
-        return LagMotion(self.learned.without(fold))
+        return replace(self, learned=self.learned.without(fold))

@@ -85,12 +85,11 @@ class LearnedMotion:
         return cls(trend, NoiseDraws(noise), examples.memory, usual, is_timed, step_spread, score)
 
     def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
-        size, count = self.noise.shape.size, points.shape[1]
+        size = self.noise.shape.size
         width = size * (1 + len(self.memory))
-        inputs = points if not (len(control) or self.is_timed) else self._driven(points[:width], control, elapsed, key)
-        velocity, spread = self.trend(inputs)
-        noise, importance = self.noise.draws(count, key)
-        velocity += spread * noise
+        inputs = self.inputs(points[:width], control, elapsed, key)
+        velocity, noise, importance = self.draw(inputs, key)
+        velocity += noise
         moved = np.empty_like(points)
         np.add(points[:size], velocity if elapsed == 1 else elapsed * velocity, out=moved[:size])
         for k, rate in enumerate(self.memory, 1):
@@ -116,7 +115,16 @@ class LearnedMotion:
     def without(self, fold: int) -> "LearnedMotion":
         return replace(self, trend=self.trend.without(fold))
 
-    def _driven(self, points: Array, control: Array, elapsed: float, key: int) -> Array:
+    def draw(self, inputs: Array, key: int) -> tuple[Array, Array, Array]:
+        """Each atom's expected velocity, a draw of the noise on it, and that draw's importance weight."""
+        velocity, spread = self.trend(inputs)
+        noise, importance = self.noise.draws(inputs.shape[1], key)
+        return velocity, spread * noise, importance
+
+    def inputs(self, points: Array, control: Array, elapsed: float, key: int) -> Array:
+        """What the trend takes: the state and its memory, then the controls and the log of an uneven step."""
+        if not (len(control) or self.is_timed):
+            return points
         width, count = points.shape
         inputs = np.empty((width + len(control) + self.is_timed, count), np.float32)
         inputs[:width], inputs[width : width + len(control)] = points, control[:, None]

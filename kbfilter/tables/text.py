@@ -103,7 +103,9 @@ def named(cells: pd.DataFrame, header: Sequence[str], source: str, notation: Not
     last = max(k for k, name in enumerate(names) if name)
     is_blank = pd.isna(cells).to_numpy()
     if (is_spilled := ~is_blank[:, last + 1 :].all(1)).any():
-        raise InputError(f"{source}, line {cells.index[int(is_spilled.argmax())]} has more cells than the header has names")
+        raise InputError(
+            f"{source}, line {cells.index[int(is_spilled.argmax())]} has more cells than the header has names"
+        )
     kept = [k for k, name in enumerate(names) if name]
     is_empty, lines = np.asarray(is_blank[:, kept].all(1)), cells.index.to_numpy()
     rows = cells.iloc[np.flatnonzero(~is_empty), kept].set_axis([names[k] for k in kept], axis=1)

@@ -15,6 +15,7 @@ from kbfilter.learning.noise import NoiseDraws
 from kbfilter.learning.trend import Trend
 from kbfilter.recovery.estimate import AS_IS
 from kbfilter.transitions.moving import MovingAtoms
+from kbfilter.tuning.horizon import calibrated
 from kbfilter.tuning.mixing import Candidate, assemble
 from kbfilter.tuning.settings import Settings
 from kbfilter.tuning.trials import Trials
@@ -36,10 +37,10 @@ def fit_series(trials: Trials, settings: Settings) -> tuple[Ensemble, tuple[Cand
     lagged = with_lags(examples, max(chosen))
     # Each lag's length scale was tuned on the very rows that measure the noise, which tells on a short series.
     motion = replace(motion, noise=NoiseDraws(motion.noise.shape.widened(1 + 2 * max(chosen) / len(examples.arrivals))))
-    atoms = MovingAtoms.around(
-        lagged.states[lagged.known], LagMotion(motion), space, settings.atoms or 512, settings.seed
-    )
-    member = Filter(replace(atoms, restart=0.0), RevealUpdate(space, examples.observation_space), space.size)
+    states = np.pad(lagged.states[lagged.known], ((0, 0), (0, space.size)))
+    atoms = MovingAtoms.around(states, LagMotion(motion), space, settings.atoms or 512, settings.seed)
+    atoms = calibrated(replace(atoms, restart=0.0), lagged)
+    member = Filter(atoms, RevealUpdate(space, examples.observation_space), space.size)
     record = (
         Candidate(
             f"series, {lags} lags", np.nan, space.log_volume - motions[lags].score, (lags in chosen) / len(chosen)

@@ -54,7 +54,7 @@ def stack(densities: Array, hedged: bool) -> Array:
         return shares
     found = best_shares(np.hstack(list(densities[chosen])), 300).reshape(len(chosen), -1)
     if hedged:
-        episodes = min(len(scores), scores.var() / (_standard_error(scores) ** 2 + 1e-12))
+        episodes = min(len(scores), scores.var() / (standard_error(scores) ** 2 + 1e-12))
         hedge = np.outer(np.sqrt(found.sum(1) + 0.02), HEDGE)
         found = (episodes * found + HEDGE_EPISODES * hedge / hedge.sum()) / (episodes + HEDGE_EPISODES)
     found[:, :-1] *= found[:, :-1] > LEAST_SHARE
@@ -63,11 +63,11 @@ def stack(densities: Array, hedged: bool) -> Array:
     return np.asarray(shares / shares.sum())
 
 
-def _standard_error(values: Array) -> float:
+def standard_error(values: Array) -> float:
     """Of the mean, from stretches of rows, as neighbouring rows are alike."""
     stretches = np.array_split(values, min(STRETCHES, len(values)))
     return float(np.std([part.mean() for part in stretches]) / np.sqrt(len(stretches)))
 
 
 def _sure_gain(gains: Array) -> float:
-    return float(gains.mean()) - _standard_error(gains.clip(max=3))  # a disaster averted is no noise
+    return float(gains.mean()) - standard_error(gains.clip(max=3))  # a disaster averted is no noise

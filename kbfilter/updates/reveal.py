@@ -37,7 +37,8 @@ class RevealUpdate:
         total = float(log_sum_exp(logs, 0))
         points = belief.points.copy()
         points[seen] = evidence[seen, None]
-        if len(points) > size:
+        points[seen - size] = 0  # see `LagMotion` for what follows the value
+        if len(points) > 2 * size:
             points[size + seen] += gaps
         rescaling = float(np.log(self.observations.scale / self.states.scale)[seen].sum())
         return Belief(points, np.exp(logs - total).astype(np.float32)), total + rescaling

@@ -64,3 +64,24 @@ def exact_smoother(system: System, track: Track, particles: int = 20_000, paths:
         weights = before.weights * ((1 / (links @ before.weights)) @ links) / paths
         means.append(weights @ before.cloud)
     return np.array(means[::-1])
+
+
+def grid_smoother(system: System, track: Track, points: int = 700) -> np.ndarray:
+    """The smoothed means of a state of one coordinate. Unlike particles, a grid cannot lose an unlikely mode."""
+    usual = system.simulate(5000, 0).states.to_numpy()
+    grid = np.linspace(usual.min() - usual.std(), usual.max() + usual.std(), points)[:, None]
+    controls = np.zeros((len(track.states), 0)) if track.controls is None else track.controls.to_numpy()
+
+    def moves(t: int) -> np.ndarray:
+        return np.exp(-0.5 * ((grid.T - system.drift(grid, controls[t])) / system.noise) ** 2)
+
+    fits = [np.exp(system.sensor.log_likelihood(grid, reading)) for reading in track.observations.to_numpy()]
+    forward = [np.exp(-0.5 * ((grid.T - usual) / system.noise) ** 2).mean(0) * fits[0]]
+    for t in range(1, len(fits)):
+        forward.append(forward[-1] / forward[-1].sum() @ moves(t) * fits[t])
+    backward, means = np.ones(points), []
+    for t in reversed(range(len(fits))):
+        weights = forward[t] * backward
+        means.append(weights @ grid / weights.sum())
+        backward = moves(t) @ (fits[t] * backward / backward.max())
+    return np.array(means[::-1])

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import problems
-from exact import exact_filter, exact_smoother
+from exact import exact_filter, exact_smoother, grid_smoother
 from scipy import stats
 
 import kbfilter as kb
@@ -43,7 +43,8 @@ def smoothing(folders: list[Path]) -> Iterator[str]:
     for name in ("linear", "growth", "terrain"):
         model, test = logged(name)
         report = model.evaluate(*problems.by_role(test), smooth=True)
-        exact = np.concatenate([exact_smoother(problems.STANDARD[name], track) for track in test])
+        smoother = grid_smoother if name == "growth" else exact_smoother
+        exact = np.concatenate([smoother(problems.STANDARD[name], track) for track in test])
         excess = report["rmse"].item() / rmse(exact, np.concatenate([track.states for track in test])) - 1
         yield f"smoother, {name}: RMSE {excess:+.1%} on the true model's, coverage {report['coverage'].item():.3f}"
     for folder in folders:
