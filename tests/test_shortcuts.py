@@ -60,6 +60,18 @@ def test_a_lattice_with_a_control_matches_the_kalman_filter(case):
     assert np.sqrt((errors**2).mean(0)).max() < 0.04
 
 
+def test_a_lattice_tells_apart_the_positions_of_a_switch():
+    """The effect is not linear in the position, and flat at the commonest one."""
+    sensor = kb.simulators.gaussian(lambda x: x, 1.0)
+    system = kb.simulators.System(
+        {"x": 0}, lambda x, u: 0.8 * x + 2 * u**2, 0.3, sensor, lambda t, x, u, rng: rng.choice([-1, *[0] * 30, 1], 1)
+    )
+    train, test = system.simulate(2000, 0), system.simulate(1000, 1)
+    quick, plain = (kb.KernelBayesFilter("residual", atoms=atoms, rng=0).fit(*train) for atoms in (None, 2048))
+    assert "lattice" in quick.candidates_["share"].idxmax()
+    assert abs(quick.filter(*test[1:]).mean() - plain.filter(*test[1:]).mean()).max() < 0.15
+
+
 @pytest.mark.parametrize("count", [1, 2, 700, 2048])
 def test_a_rough_order_is_a_permutation_that_nearly_sorts(count):
     values = np.random.default_rng(count).normal(size=count).astype(np.float32) * (np.arange(count) % 5 > 0)

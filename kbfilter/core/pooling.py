@@ -42,12 +42,8 @@ def pool_atoms(points: Array, weights: Array, grain: Grain, most: int) -> Mixtur
 
 def _grow(points: Array, weights: Array, grain: Grain, most: int) -> Mixture:
     steps, size, _ = points.shape
-    pools = Pools(
-        np.arange(steps),
-        weights,
-        np.broadcast_to(np.diag(grain.fallback**2), (steps, size, size)),
-        np.ones(steps, bool),
-    )
+    fallback = np.broadcast_to(np.diag(grain.fallback**2), (steps, size, size))
+    pools = Pools(np.arange(steps), weights, fallback, np.ones(steps, bool))
     room = np.full(steps, most - 1)
     leaves = []
     for level in range(MOST_LEVELS + 1):

@@ -48,7 +48,7 @@ def intervals(run: Run) -> Array:
     if times.hasnans:
         raise InputError(f"the time is missing in {run.place(int(times.isna().argmax()))}")
     if times.dtype.kind in "Mm":
-        gaps = np.diff(np.asarray(times.values)) / np.timedelta64(1, "s")  # zoned dates give UTC
+        gaps = np.diff(times.to_numpy(times.dtype.base)) / np.timedelta64(1, "s")  # zoned dates give UTC
     else:
         numbers = (
             times.asi8

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, scattered
 from kbfilter.core.errors import InputError
 from kbfilter.core.space import Space
 from kbfilter.learning.ridge import equal_rows
@@ -105,7 +105,8 @@ class GivenMotion:
         controls: Array,
     ) -> "GivenMotion":
         covariance = standard_covariance(model, space, "transition") if isinstance(model, GaussianModel) else None
-        usual = controls[np.isfinite(controls).all(1)][:256]
+        complete = controls[np.isfinite(controls).all(1)]
+        usual = complete[scattered(len(complete), 256)]
         trial = cls(model.function, covariance, space, control_space, usual, np.zeros(0))
         control = usual[0] if len(usual) else np.zeros(control_space.size)
         first, second = (trial.move(states[:512].T, control, 1.0, key)[0] for key in (0, 1))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import cho_solve, cholesky
+from scipy.linalg import lu_factor, lu_solve
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.atoms import REMEMBERED_STEPS
@@ -48,8 +48,8 @@ class KalmanSumRule:
         atoms, ahead = self.rule.atoms, predicted.latent[1]
         matrix = self._driven(control, elapsed)
         gaps = ((later - predicted.weights) @ atoms.own_features).T
-        root = self._roots.get(Same(ahead), lambda _: cholesky(ahead + 1e-6 * np.eye(len(ahead))))
-        shift = before.latent[1] @ (matrix.T @ cho_solve((root, False), gaps, check_finite=False))
+        factors = self._factors.get(Same(ahead), lambda _: lu_factor(ahead + 1e-6 * np.eye(len(ahead))))
+        shift = before.latent[1] @ (matrix.T @ lu_solve(factors, gaps, check_finite=False))
         return np.asarray(before.weights + atoms.expressed(shift).T)
 
     def without(self, fold: int) -> "KalmanSumRule":
@@ -80,7 +80,7 @@ class KalmanSumRule:
         return Memo(REMEMBERED_STEPS)
 
     @cached_property
-    def _roots(self) -> Memo[Same, Array]:
+    def _factors(self) -> Memo[Same, tuple[Array, Array]]:
         return Memo(1)
 
     @cached_property

@@ -21,7 +21,7 @@ MOST_LEAK = 0.02
 MOST_ENTRIES = 3_000_000  # in all the matrices that the training controls call for
 MOST_SETTINGS = 200
 GUESSES = 512
-NOTCH = 0.15  # spreads of the noise, by which one notch moves the state
+USUAL_SHIFT, WORST_SHIFT = 0.08, 0.3  # spreads of the noise, by which half a notch may move the state
 
 Setting = tuple[int | None, ...]  # each control's notch, or None where it is unknown
 
@@ -60,15 +60,13 @@ class Lattice:
         used = binary_fill_holes(binary_dilation(used, iterations=margin))
         if not 32 <= used.sum() <= MOST_ATOMS:
             return None
-        notches = _notches(motion, inputs, len(spacing))
-        settings = np.unique(np.rint(inputs[len(spacing) :] / notches[:, None]), axis=1).shape[1]
+        notches = tuple(_notch(motion, inputs, control) for control in range(len(spacing), len(inputs)))
+        settings = len(np.unique(np.rint(inputs[len(spacing) :].T / notches), axis=0))
         if settings > min(MOST_SETTINGS, MOST_ENTRIES / used.sum() ** 2):
             return None
         cells = np.where(used, used.cumsum().reshape(shape) - 1, -1)
         atoms = np.ascontiguousarray((origin + spacing * np.argwhere(used)).T, np.float32)
-        return cls(
-            motion, replace(beyond, count=atoms.shape[1]), origin, spacing, cells, atoms, tuple(notches.tolist())
-        )
+        return cls(motion, replace(beyond, count=atoms.shape[1]), origin, spacing, cells, atoms, notches)
 
     @property
     def grain(self) -> Grain:
@@ -117,9 +115,8 @@ class Lattice:
             tuple(guess if given is None else given for given, guess in zip(setting, self._setting(row), strict=True))
             for row in usual[scattered(len(usual), GUESSES)].tolist()
         )
-        return np.asarray(
-            sum(self._matrices.get(one, self._built) * (count / counts.total()) for one, count in counts.items())
-        )
+        total = sum(self._matrices.get(one, self._built) * count for one, count in counts.items())
+        return np.asarray(total / counts.total())
 
     def _chances(self, control: Array) -> Array:
         atoms, noise = self.atoms, self.motion.noise.shape
@@ -162,13 +159,15 @@ class Lattice:
         return np.asarray(later[..., cells] * (cells >= 0) * airborne.weights / totals + 1e-20)
 
 
-def _notches(motion: LearnedMotion, inputs: Array, size: int) -> Array:
-    """For each control, the change that moves the state, or its spread, by `NOTCH` of that spread."""
-    inputs, probe = inputs[:, scattered(inputs.shape[1], 400)], 0.05
-    centre, spread = motion.trend(inputs)
-    slopes = []
-    for control in range(size, len(inputs)):
-        nudged, widened = motion.trend(inputs + probe * (np.arange(len(inputs)) == control)[:, None])
-        moves = ((nudged - centre) / (spread * motion.noise.shape.detail.T)) ** 2 + 2 * np.log(widened / spread) ** 2
-        slopes.append(np.sqrt(moves.sum(0).mean()) / probe)
-    return np.asarray(NOTCH / np.maximum(slopes, 1e-6))
+def _notch(motion: LearnedMotion, inputs: Array, control: int) -> float:
+    """The coarsest rounding of one input that hardly moves the state, at its usual values and at its extremes."""
+    inputs = inputs[:, np.r_[scattered(inputs.shape[1], 500), inputs[control].argmin(), inputs[control].argmax()]]
+    inputs, signs = np.tile(inputs, 2), np.repeat([-1, 1], inputs.shape[1])
+    (centre, spread), notch = motion.trend(inputs), 4.0
+    while notch > 1e-3:
+        moved, widened = motion.trend(inputs + np.outer(np.arange(len(inputs)) == control, signs * notch / 2))
+        shifts = ((moved - centre) / (spread * motion.noise.shape.detail.T)) ** 2 + 2 * np.log(widened / spread) ** 2
+        if shifts.sum(0).mean() < USUAL_SHIFT**2 and shifts.sum(0).max() < WORST_SHIFT**2:
+            break
+        notch *= 0.75
+    return notch
