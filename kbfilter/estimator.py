@@ -219,11 +219,7 @@ class KernelBayesFilter:
         return self._posteriors(batch, outcomes, getattr(self.fitted.schema, of).columns)
 
     def sample_paths(
-        self,
-        observations: Any,
-        count: int = 100,
-        controls: Any = None,
-        rng: int | np.random.Generator | None = None,
+        self, observations: Any, count: int = 100, controls: Any = None, rng: int | np.random.Generator | None = None
     ) -> Any:
         """Whole paths (time, sample, state) drawn given all the observations."""
         generator, count = np.random.default_rng(rng), as_count(count, "count")
@@ -251,8 +247,7 @@ class KernelBayesFilter:
             densities = {
                 "kbfilter": Series([part for series, _ in outcomes for part in series.parts], space).density,
                 "kalman decoder": Density(
-                    chain([m for m, _ in self._each(batch, lambda rows, shown: fitted.baseline(rows)[shown])]),
-                    space,
+                    chain([m for m, _ in self._each(batch, lambda rows, shown: fitted.baseline(rows)[shown])]), space
                 ),
                 "training marginal": Density(
                     training_marginal(fitted.ensemble.region.states)[np.zeros(len(truth), int)], space

@@ -12,13 +12,7 @@ from kbfilter.labels.schema import Schema
 from kbfilter.labels.sequences import Run
 from kbfilter.labels.simulated import with_simulated_readings
 from kbfilter.labels.training import Declared, Usage, read_training
-from kbfilter.learning.given import (
-    GaussianModel,
-    GivenMotion,
-    GivenSensor,
-    Likelihood,
-    standard_covariance,
-)
+from kbfilter.learning.given import GaussianModel, GivenMotion, GivenSensor, Likelihood, standard_covariance
 from kbfilter.learning.sensor import SensorBank
 from kbfilter.tuning.baselines import KalmanDecoder
 from kbfilter.tuning.mixing import Candidate, mix
@@ -66,12 +60,7 @@ def learn(
         declared = replace(declared, extra_controls=recipe.transition.controls)
     schema, examples, usage = read_training(runs, declared, ordered)
     settings = Settings(
-        recipe.published or recipe.rule,
-        recipe.memory,
-        recipe.power,
-        recipe.atoms,
-        kernel=recipe.kernel,
-        seed=seed,
+        recipe.published or recipe.rule, recipe.memory, recipe.power, recipe.atoms, kernel=recipe.kernel, seed=seed
     )
     states, observations = schema.states.space, schema.observations.space
     rehearsed = examples

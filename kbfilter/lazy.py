@@ -66,9 +66,7 @@ class LazyPosterior:
                 return sample
             layout = (chunks, (len(labels["time"]),), *((size,) for size in sample.shape[2:]))
             return xr.Variable(
-                sample.dims,
-                dask.array.empty(tuple(map(sum, layout)), chunks=layout, dtype=sample.dtype),
-                sample.attrs,
+                sample.dims, dask.array.empty(tuple(map(sum, layout)), chunks=layout, dtype=sample.dtype), sample.attrs
             )
 
         sample = work(*(part.isel(track=[0], time=slice(2)).compute() for part in given))
@@ -81,9 +79,7 @@ class LazyPosterior:
             template: Labelled = xr.DataArray(stretched(sample.variable), coords, name=sample.name)
         else:
             template = xr.Dataset(
-                {name: stretched(values.variable) for name, values in sample.data_vars.items()},
-                coords,
-                sample.attrs,
+                {name: stretched(values.variable) for name, values in sample.data_vars.items()}, coords, sample.attrs
             )
         result: Result = xr.map_blocks(work, given[0], given[1:], template=template)
         return result

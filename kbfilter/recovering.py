@@ -55,8 +55,7 @@ def recover(
         np.concatenate([e.points[scattered(len(e.points), 1000)] for e in given]), columns, periodic, bounds
     )
     return Posterior(
-        Series([_pending(embedding.normalised(), space) for embedding in given], space),
-        Frame({"time": times}, columns),
+        Series([_pending(embedding.normalised(), space) for embedding in given], space), Frame({"time": times}, columns)
     )
 
 

@@ -145,10 +145,7 @@ def _coasting(sensor: Sensor) -> System:
         return np.hstack([position + velocity, 0.88 * velocity - 0.03 * position])
 
     return System(
-        dict.fromkeys(("east", "north", "east_speed", "north_speed"), 0),
-        drift,
-        [0.1, 0.1, 0.25, 0.25],
-        sensor,
+        dict.fromkeys(("east", "north", "east_speed", "north_speed"), 0), drift, [0.1, 0.1, 0.25, 0.25], sensor
     )
 
 

@@ -151,9 +151,7 @@ class Tracker:
             return Series(forecast_states(fitted.ensemble, self._progress, rows), schema.states.space), times
         space = schema.observations.space
         require_within(
-            "state coordinates",
-            space.size,
-            "A forecast of the observations is a density over all their channels",
+            "state coordinates", space.size, "A forecast of the observations is a density over all their channels"
         )
         return Series(forecast_observations(fitted.ensemble, self._progress, rows, space, fitted.seed), space), times
 

@@ -38,12 +38,7 @@ def figure(width: float, height: float) -> Figure:
 
 
 def study(
-    name: str,
-    model: kb.KernelBayesFilter,
-    test: Track,
-    out: Path,
-    kind: str = "density",
-    shown: slice = slice(120),
+    name: str, model: kb.KernelBayesFilter, test: Track, out: Path, kind: str = "density", shown: slice = slice(120)
 ) -> kb.Posterior:
     """Print the model's scores beside the baselines, and write its posterior and a picture of the rows `shown`."""
     print(model)

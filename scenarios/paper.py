@@ -93,13 +93,7 @@ picture = figure(11, 3.6)
 for ax, estimate in zip(picture.subplots(1, 3, sharey=True), ("moment", "box", "density"), strict=True):
     for kind, marker, colour in zip(EXPONENTS, "os^", ("#0072B2", "#E69F00", "#009E73"), strict=True):
         one = result.sel(estimate=estimate, weights=kind)
-        ax.loglog(
-            one["n"],
-            one["error"],
-            marker + "-",
-            color=colour,
-            label=f"{kind}, slope {one['slope'].item():.2f}",
-        )
+        ax.loglog(one["n"], one["error"], marker + "-", color=colour, label=f"{kind}, slope {one['slope'].item():.2f}")
         ax.loglog(one["n"], one["error"][0] * (one["n"] / one["n"][0]) ** one["bound"], ":", color=colour)
     ax.set(title=estimate, xlabel="n")
     ax.legend(frameon=False, fontsize="small")

@@ -37,11 +37,7 @@ picture = figure(6, 4)
 ax = picture.subplots()
 for rule, marker in zip(nll["rule"].values, "os^vD*x", strict=False):
     ax.errorbar(
-        nll["rows"],
-        *(nll[name].sel(rule=rule) for name in ("mean", "error")),
-        marker=marker,
-        capsize=3,
-        label=rule,
+        nll["rows"], *(nll[name].sel(rule=rule) for name in ("mean", "error")), marker=marker, capsize=3, label=rule
     )
 ax.set(xscale="log", xlabel="training rows", ylabel="NLL")
 ax.legend(frameon=False)

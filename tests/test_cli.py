@@ -67,9 +67,7 @@ def test_forecast_takes_planned_controls(run, folder):
     table = pd.read_csv(io.StringIO(run("forecast model.nc test.csv --future plan.csv").out))
     assert list(table["time"]) == [130, 131, 20, 21]
     np.testing.assert_allclose(
-        table[["mean_x_level"]],
-        from_python("forecast", steps=2, future_controls=[np.array([8, -8])] * 2),
-        atol=1e-5,
+        table[["mean_x_level"]], from_python("forecast", steps=2, future_controls=[np.array([8, -8])] * 2), atol=1e-5
     )
 
 
@@ -90,12 +88,7 @@ def test_plot(run, folder):
 def test_named_columns_angles_bounds_and_sentinels(run, folder):
     states, readings = wander(600, 0)
     table = pd.DataFrame(
-        {
-            "t": np.arange(600) / 2,
-            "Heading": (20 * states) % 360,
-            "compass": (20 * readings) % 360,
-            "note": "ok",
-        }
+        {"t": np.arange(600) / 2, "Heading": (20 * states) % 360, "compass": (20 * readings) % 360, "note": "ok"}
     )
     table.loc[::7, "compass"] = -200
     table.to_csv("angles.csv", index=False)
@@ -105,10 +98,7 @@ def test_named_columns_angles_bounds_and_sentinels(run, folder):
     )
     assert json.loads(run("evaluate angles.nc angles.csv --json").out)["rmse"] < 6
     run("fit angles.csv -o series.nc --series --observe heading --periodic heading=360 --time t")
-    assert list(pd.read_csv(io.StringIO(run("forecast series.nc angles.csv --steps 2").out))["time"]) == [
-        300,
-        300.5,
-    ]
+    assert list(pd.read_csv(io.StringIO(run("forecast series.nc angles.csv --steps 2").out))["time"]) == [300, 300.5]
 
 
 @pytest.mark.parametrize(

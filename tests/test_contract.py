@@ -10,11 +10,7 @@ import xarray as xr
 
 import kbfilter as kb
 
-DECLARED = {
-    "periodic": {"heading": 360},
-    "bounds": {"depth": (0, None)},
-    "periodic_observations": {"compass": 360},
-}
+DECLARED = {"periodic": {"heading": 360}, "bounds": {"depth": (0, None)}, "periodic_observations": {"compass": 360}}
 
 
 def drift(states, control):
@@ -59,10 +55,7 @@ VARIANTS = {
     "iw": {"rule": "iw"},
     "kalman": {"rule": "kalman"},
     "simulated motion": {"transition": SIMULATED_MOTION},
-    "known motion and sensor": {
-        "transition": KNOWN_MOTION,
-        "sensor": kb.GaussianModel(lambda x: x, [625, 0.25]),
-    },
+    "known motion and sensor": {"transition": KNOWN_MOTION, "sensor": kb.GaussianModel(lambda x: x, [625, 0.25])},
     "likelihood": {"sensor": kb.Likelihood(log_likelihood)},
     "kernel Monte Carlo": {"rule": "iw", "transition": SIMULATED_MOTION, "atoms": 300},
 }

@@ -53,12 +53,7 @@ def test_sensors_that_take_turns():
 def test_every_kind_of_missing_is_nan(model):
     expected = means(model, [0.5, np.nan, 0.2])
     masked = np.ma.array([0.5, 1e20, 0.2], mask=[0, 1, 0])
-    for readings in (
-        masked,
-        [0.5, None, 0.2],
-        pd.Series([0.5, pd.NA, 0.2], dtype="Float64"),
-        [[0.5], [pd.NA], [0.2]],
-    ):
+    for readings in (masked, [0.5, None, 0.2], pd.Series([0.5, pd.NA, 0.2], dtype="Float64"), [[0.5], [pd.NA], [0.2]]):
         np.testing.assert_array_equal(means(model, readings), expected)
     with pytest.raises(kb.InputError, match="row 1, column y0"):
         model.filter([0.5, np.inf])
@@ -88,15 +83,9 @@ def test_jitter_is_one_step_and_other_rates_are_modelled_or_refused(ten_hertz):
     )
     sparse = np.where(np.arange(191) % 10, np.nan, NEW_READINGS[:191])
     np.testing.assert_allclose(
-        means(ten_hertz, timed(NEW_READINGS[::10], np.arange(20.0))),
-        means(ten_hertz, sparse)[::10],
-        atol=1e-5,
+        means(ten_hertz, timed(NEW_READINGS[::10], np.arange(20.0))), means(ten_hertz, sparse)[::10], atol=1e-5
     )
-    for times in (
-        np.arange(20) * 0.02,
-        np.arange(20) * 0.14,
-        np.random.default_rng(0).uniform(0.06, 0.3, 20).cumsum(),
-    ):
+    for times in (np.arange(20) * 0.02, np.arange(20) * 0.14, np.random.default_rng(0).uniform(0.06, 0.3, 20).cumsum()):
         with pytest.raises(kb.InputError, match=r"even steps of 0\.1"):
             ten_hertz.filter(timed(NEW_READINGS[:20], times))
 
@@ -281,11 +270,7 @@ def test_wild_training_values_are_set_aside(model):
     states, readings = STATES.copy(), READINGS.copy()
     states[[100, 300]], states[500], readings[200] = [1e6, -4e3], np.nan, 1e6
     dirty = fit(states, readings)
-    assert dirty.usage_.set_aside == {
-        "rows with no whole state": 1,
-        "rows with a wild state": 2,
-        "wild readings": 1,
-    }
+    assert dirty.usage_.set_aside == {"rows with no whole state": 1, "rows with a wild state": 2, "wild readings": 1}
     assert (dirty.usage_.rows_used, dirty.usage_.transitions) == (797, 793)
     assert rmse(means(dirty, NEW_READINGS), means(model, NEW_READINGS)) < 0.02
 

@@ -45,10 +45,7 @@ def test_unordered_pairs_with_given_motion(rule, transition):
 
 @pytest.mark.parametrize(
     ("function", "message"),
-    [
-        (lambda x, u, rng: x * np.nan, "returned NaN"),
-        (lambda x, u, rng: x[:, :1], r"shape \(1, 2\), not \(1, 1\)"),
-    ],
+    [(lambda x, u, rng: x * np.nan, "returned NaN"), (lambda x, u, rng: x[:, :1], r"shape \(1, 2\), not \(1, 1\)")],
 )
 def test_a_faulty_simulator_gets_a_clear_error(function, message):
     with pytest.raises(kb.InputError, match=message):

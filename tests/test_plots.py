@@ -24,9 +24,7 @@ def test_pictures_show_the_posteriors_own_numbers(linear):
     np.testing.assert_allclose(drawn(posterior.plot.track(truth=truth), "mean"), posterior.mean())
     future = model.forecast(test.observations[:50], 5)
     np.testing.assert_allclose(
-        drawn(future.plot.fan(history=posterior), "median"),
-        np.c_[50:55, future.quantile(0.5)[:, 0]],
-        atol=1e-5,
+        drawn(future.plot.fan(history=posterior), "median"), np.c_[50:55, future.quantile(0.5)[:, 0]], atol=1e-5
     )
     np.testing.assert_allclose(posterior.plot.step(7, truth)[1, 0].lines[0].get_xydata()[0], truth.iloc[7])
     np.testing.assert_allclose(

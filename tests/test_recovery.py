@@ -27,8 +27,7 @@ def mass_of(grid):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize(
-    "declared",
-    [{}, {"bounds": {0: (-3, 4)}}, {"periodic": {1: 9}}, {"bounds": {0: (0, None)}, "periodic": {1: 9}}],
+    "declared", [{}, {"bounds": {0: (-3, 4)}}, {"periodic": {1: 9}}, {"bounds": {0: (0, None)}, "periodic": {1: 9}}]
 )
 def test_everything_belongs_to_one_valid_density(seed, declared):
     posterior = recovered(*lumpy(seed, 2), **declared)
@@ -147,10 +146,7 @@ def test_a_partial_grid_is_not_renormalised():
 def test_a_grid_peaks_at_the_right_labels():
     points = np.random.default_rng(0).normal([1, 8], 0.5, (500, 2))
     posterior = recovered(points, states=["east", "north"])
-    for axes in (
-        {"east": np.arange(7), "north": np.arange(11)},
-        {"north": np.arange(11), "east": np.arange(7)},
-    ):
+    for axes in ({"east": np.arange(7), "north": np.arange(11)}, {"north": np.arange(11), "east": np.arange(7)}):
         grid = posterior.grid(axes)[0]
         peak = grid.isel(grid.argmax(...))
         assert (peak["east"], peak["north"]) == (1, 8)

@@ -67,12 +67,10 @@ def test_users_text_stays_text_in_a_csv(model, tmp_path):
 def test_later_pieces_keep_finer_times_and_longer_labels(tmp_path, name):
     times = np.array(["2026-01-01", "2026-01-02", "2026-01-02T00:00:00.000001", "2026-01-02"], "M8[us]")
     whole = xr.Dataset(
-        {"flag": ("time", [True, False, True, True])},
-        {"time": times, "sequence": ("time", ["a", "a", "a", "longer"])},
+        {"flag": ("time", [True, False, True, True])}, {"time": times, "sequence": ("time", ["a", "a", "a", "longer"])}
     )
     files.write(
-        tmp_path / name,
-        [whole.isel(time=[0, 1]).assign_coords(sequence=("time", ["a", "a"])), whole.isel(time=[2, 3])],
+        tmp_path / name, [whole.isel(time=[0, 1]).assign_coords(sequence=("time", ["a", "a"])), whole.isel(time=[2, 3])]
     )
     xr.testing.assert_equal(files.open_dataset(tmp_path / name), whole)
 

@@ -8,11 +8,7 @@ import kbfilter as kb
 
 CLEAN = "time,x_µ,y_1\n2026-03-12 10:00,1.5,-20.25\n2026-03-13 10:00,2,\n2026-03-14 10:00,1234.5,3e-3\n"
 EXPECTED = pd.DataFrame(
-    {
-        "time": pd.date_range("2026-03-12 10:00", periods=3),
-        "x_µ": [1.5, 2, 1234.5],
-        "y_1": [-20.25, np.nan, 0.003],
-    }
+    {"time": pd.date_range("2026-03-12 10:00", periods=3), "x_µ": [1.5, 2, 1234.5], "y_1": [-20.25, np.nan, 0.003]}
 )
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 
@@ -73,10 +69,7 @@ def test_ambiguity_is_named_and_can_be_settled(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (
-            "Title\n" + CLEAN.replace(",2,", ",oops,"),
-            r"table.csv, line 4, column x_µ: 'oops' is not a number",
-        ),
+        ("Title\n" + CLEAN.replace(",2,", ",oops,"), r"table.csv, line 4, column x_µ: 'oops' is not a number"),
         (CLEAN.replace("y_1", "x_µ"), r"table.csv, header line, column 3: 'x_µ' is there twice"),
         (CLEAN.replace(",2,", ",inf,"), "line 3, column x_µ: 'inf' is infinite"),
         (CLEAN.replace(",2,", ",2,5,6"), "line 3 has more cells"),

@@ -125,11 +125,7 @@ def _plans(options: Namespace, model: KernelBayesFilter) -> list[roles.TableRun]
     if not len(fitted.schema.controls.columns):
         raise InputError("the model was trained without controls, so --future has no use")
     return inputs.model_runs(
-        open_sheet(options.future, inputs.notation(options)),
-        options,
-        fitted.schema,
-        fitted.settings,
-        ("controls",),
+        open_sheet(options.future, inputs.notation(options)), options, fitted.schema, fitted.settings, ("controls",)
     )
 
 
@@ -191,10 +187,7 @@ def run_plot(options: Namespace) -> None:
         sheet = open_sheet(options.truth, Notation())
         names = dict(zip(posterior.states, roles.match(sheet, posterior.states), strict=True))
         runs = roles.split(
-            sheet,
-            {"states": names},
-            roles.special(sheet, None, "time"),
-            roles.special(sheet, None, "sequence"),
+            sheet, {"states": names}, roles.special(sheet, None, "time"), roles.special(sheet, None, "sequence")
         )
         truth = next((run for run in runs if str(run.label) == str(label)), runs[0]).frames["states"]
     with files.replacing(out) as fresh:

@@ -135,27 +135,18 @@ def _work(job: Job, group: Sequence[TableRun], stem: Path, bar: "tqdm[Any] | Non
 
 def _next_piece(job: Job, tracker: Any, run: TableRun, start: int) -> xr.Dataset:
     return job.stored(
-        tracker.extend(**{role: frame.iloc[start : start + PIECE_ROWS] for role, frame in run.frames.items()}),
-        run,
+        tracker.extend(**{role: frame.iloc[start : start + PIECE_ROWS] for role, frame in run.frames.items()}), run
     )
 
 
 def _distribute(
-    tasks: Sequence[tuple[Job, Sequence[TableRun], Path]],
-    workers: int | None,
-    scheduler: str | None,
-    bar: "tqdm[Any]",
+    tasks: Sequence[tuple[Job, Sequence[TableRun], Path]], workers: int | None, scheduler: str | None, bar: "tqdm[Any]"
 ) -> None:
     files.require_extra("distributed", "dask", "sharing the work")
     from distributed import Client, LocalCluster, as_completed
 
     with ExitStack() as stack:
-        local = {
-            "n_workers": workers,
-            "threads_per_worker": 1,
-            "dashboard_address": None,
-            "host": "127.0.0.1",
-        }
+        local = {"n_workers": workers, "threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
         client = stack.enter_context(Client(scheduler or stack.enter_context(LocalCluster(**local))))
         for future in as_completed([client.submit(_work, *task, pure=False) for task in tasks]):
             bar.update(future.result())

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -48,7 +48,7 @@ def intervals(run: Run) -> Array:
     if times.hasnans:
         raise InputError(f"the time is missing in {run.place(int(times.isna().argmax()))}")
     if times.dtype.kind in "Mm":
-        gaps = np.diff(times.to_numpy(times.dtype.base)) / np.timedelta64(1, "s")  # zoned dates give UTC
+        gaps = np.diff(times.to_numpy(cast(Any, times.dtype).base)) / np.timedelta64(1, "s")  # zoned dates give UTC
     else:
         numbers = (
             times.asi8

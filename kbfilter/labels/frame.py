@@ -72,9 +72,7 @@ class Frame:
     def like(self, labelled: xr.DataArray) -> "Frame":
         axes = {str(dim): labelled.get_index(dim) for dim in labelled.dims}
         return replace(
-            self,
-            axes=axes,
-            extras={name: c.variable for name, c in labelled.coords.items() if name not in axes},
+            self, axes=axes, extras={name: c.variable for name, c in labelled.coords.items() if name not in axes}
         )
 
 

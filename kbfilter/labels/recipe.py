@@ -6,11 +6,7 @@ from kbfilter.core.errors import InputError
 from kbfilter.core.kernels import Kernel
 from kbfilter.core.limits import require_within
 from kbfilter.labels.arguments import as_count
-from kbfilter.learning.given import (
-    GaussianModel,
-    Likelihood,
-    Simulator,
-)
+from kbfilter.learning.given import GaussianModel, Likelihood, Simulator
 from kbfilter.tuning.settings import PublishedRule
 
 RULES = ("auto", "residual", "analogue")
@@ -35,10 +31,7 @@ class Recipe:
             raise InputError(
                 f"rule must be one of {', '.join(RULES + PUBLISHED_RULES)} or a PublishedRule, not {rule!r}"
             )
-        is_published, has_density = (
-            rule in PUBLISHED_RULES,
-            isinstance(self.sensor, GaussianModel | Likelihood),
-        )
+        is_published, has_density = (rule in PUBLISHED_RULES, isinstance(self.sensor, GaussianModel | Likelihood))
         refusals = {
             "transition must be a Simulator or a GaussianModel": not isinstance(
                 self.transition, Simulator | GaussianModel | None

@@ -27,10 +27,7 @@ class Table:
 
     def take(self, rows: Array) -> "Table":
         return replace(
-            self,
-            values=self.values[rows],
-            times=None if self.times is None else self.times[rows],
-            sequence=None,
+            self, values=self.values[rows], times=None if self.times is None else self.times[rows], sequence=None
         )
 
 

@@ -9,10 +9,7 @@ import numpy as np
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 from kbfilter.labels.sequences import Run, Table
-from kbfilter.learning.given import (
-    GaussianModel,
-    Simulator,
-)
+from kbfilter.learning.given import GaussianModel, Simulator
 
 
 def with_simulated_readings(runs: Sequence[Run], sensor: Any, rng: np.random.Generator) -> list[Run]:

@@ -120,10 +120,7 @@ def _bounds(columns: Columns, declared: Bounds, periods: Array) -> Array:
     for key, ends in (declared or {}).items():
         position = columns.position(key, "bounds")
         if is_pair := np.array(ends, object).shape == (2,):
-            bounds[position] = [
-                -np.inf if ends[0] is None else ends[0],
-                np.inf if ends[1] is None else ends[1],
-            ]
+            bounds[position] = [-np.inf if ends[0] is None else ends[0], np.inf if ends[1] is None else ends[1]]
         if not (is_pair and bounds[position, 0] < bounds[position, 1]):
             raise InputError(f"the bounds of {key!r} must be (low, high) with low < high, not {ends}")
         if np.isfinite(periods[position]):

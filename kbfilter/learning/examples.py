@@ -87,10 +87,7 @@ class Examples:
 
         It is near 0 once the runs have explored the space, and says how often a new run will leave it.
         """
-        states, folds = (
-            self.states[self.known, : self.space.size][:, ~self.space.angles],
-            self.folds[self.known],
-        )
+        states, folds = (self.states[self.known, : self.space.size][:, ~self.space.angles], self.folds[self.known])
         beyond = 0
         for fold in np.unique(folds) if np.ptp(folds) else ():
             own, others = states[folds == fold], states[folds != fold]
@@ -101,11 +98,7 @@ class Examples:
         rows = self.known[scattered(len(self.known), MOST_ROWS)]
         rows = rows[np.argsort(self.folds[rows], kind="stable")]
         return Pairs(
-            self.states[rows].T,
-            self.state_angles,
-            self.folds[rows],
-            observations[rows].T.astype(float),
-            self.rank,
+            self.states[rows].T, self.state_angles, self.folds[rows], observations[rows].T.astype(float), self.rank
         )
 
     def require_transitions(self, usable: Array) -> None:

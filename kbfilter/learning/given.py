@@ -97,12 +97,7 @@ class GivenMotion:
 
     @classmethod
     def adapt(
-        cls,
-        model: Simulator | GaussianModel,
-        space: Space,
-        control_space: Space,
-        states: Array,
-        controls: Array,
+        cls, model: Simulator | GaussianModel, space: Space, control_space: Space, states: Array, controls: Array
     ) -> "GivenMotion":
         covariance = standard_covariance(model, space, "transition") if isinstance(model, GaussianModel) else None
         complete = controls[np.isfinite(controls).all(1)]

@@ -24,13 +24,7 @@ class Basis:
         lifted = lift(inputs, angles)
         spread = lifted.std(1)
         size = len(lifted)
-        return cls(
-            angles,
-            lifted.mean(1),
-            np.where(spread > 1e-9, spread, np.inf),
-            np.ones(size),
-            np.zeros((0, size)),
-        )
+        return cls(angles, lifted.mean(1), np.where(spread > 1e-9, spread, np.inf), np.ones(size), np.zeros((0, size)))
 
     @property
     def linear_size(self) -> int:

@@ -73,13 +73,7 @@ class Trend:
 
 
 def fit_trend(
-    inputs: Array,
-    input_angles: Array,
-    folds: Array,
-    targets: Array,
-    angles: Array,
-    rank: int = 256,
-    kinds: int = 0,
+    inputs: Array, input_angles: Array, folds: Array, targets: Array, angles: Array, rank: int = 256, kinds: int = 0
 ) -> tuple[Trend, Array]:
     """Return the trend and its held-out residuals (output, row), in units of the local spread.
 

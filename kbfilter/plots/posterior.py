@@ -14,17 +14,7 @@ from kbfilter.core.arrays import Array, evenly
 from kbfilter.core.errors import InputError
 from kbfilter.core.space import TURN
 from kbfilter.labels.arguments import as_path
-from kbfilter.plots.style import (
-    BLUE,
-    GREY,
-    ORANGE,
-    SHADES,
-    VERMILION,
-    axes_or_new,
-    grid_or_new,
-    legend_above,
-    plain,
-)
+from kbfilter.plots.style import BLUE, GREY, ORANGE, SHADES, VERMILION, axes_or_new, grid_or_new, legend_above, plain
 
 if TYPE_CHECKING:
     from kbfilter.posterior import Posterior
@@ -156,12 +146,7 @@ class PosteriorPlots:
                 panel.pcolormesh(*self._mesh(step.marginal(column, row).grid(90)[0]), cmap=SHADES, rasterized=True)
             if point is not None:
                 panel.plot(
-                    point[column],
-                    0 if column == row else point[row],
-                    "x",
-                    color=VERMILION,
-                    markersize=8,
-                    clip_on=False,
+                    point[column], 0 if column == row else point[row], "x", color=VERMILION, markersize=8, clip_on=False
                 )
             panel.set(xlabel=self._label(column) * (row == size - 1), ylabel=self._label(row) * (column == 0 != row))
         return axes
@@ -196,15 +181,9 @@ class PosteriorPlots:
     ) -> FuncAnimation:
         """The density in a plane, step by step. Show it with `to_jshtml()`, or `save("track.gif")`."""
         ax, pair, rows = axes_or_new(ax, 5, 4.5), self._pair(states), evenly(len(self._whole), most)
-        frames, times = (
-            self._whole.isel(time=rows).marginal(*pair).grid(100),
-            self._whole.frame.axes["time"][rows],
-        )
+        frames, times = (self._whole.isel(time=rows).marginal(*pair).grid(100), self._whole.frame.axes["time"][rows])
         path = np.full((len(rows), len(self._columns)), np.nan) if truth is None else self._truth(truth)[rows]
-        mesh, (marker,) = (
-            ax.pcolormesh(*self._mesh(frames[0]), cmap=SHADES),
-            ax.plot([], [], "x", color=VERMILION),
-        )
+        mesh, (marker,) = (ax.pcolormesh(*self._mesh(frames[0]), cmap=SHADES), ax.plot([], [], "x", color=VERMILION))
         ax.set(xlabel=self._label(pair[0]), ylabel=self._label(pair[1]))
 
         def draw(k: int) -> list[Any]:

@@ -24,10 +24,7 @@ def pit(report: xr.Dataset, ax: Axes | None = None) -> Axes:
     ax.axhline(1, color=GREY, linewidth=0.8, linestyle=":")
     lines = [
         ax.stairs(
-            *np.histogram(values, 10, (0, 1), density=True),
-            color=CYCLE[k % len(CYCLE)],
-            linewidth=1.5,
-            baseline=None,
+            *np.histogram(values, 10, (0, 1), density=True), color=CYCLE[k % len(CYCLE)], linewidth=1.5, baseline=None
         )
         for k, values in enumerate(report["pit"].T)
     ]

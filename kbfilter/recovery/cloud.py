@@ -31,12 +31,7 @@ class Cloud:
         cross = np.sqrt(size) * np.c_[np.eye(size), -np.eye(size)]
         points = (density.means[..., None] + density.roots @ cross).transpose(0, 2, 1, 3)
         weights = np.repeat(density.weights, 2 * size, 1) / (2 * size)
-        return cls(
-            points.reshape(len(density), size, -1),
-            weights,
-            Grain(np.ones(size), np.ones(size), 1, 1),
-            density,
-        )
+        return cls(points.reshape(len(density), size, -1), weights, Grain(np.ones(size), np.ones(size), 1, 1), density)
 
     def __len__(self) -> int:
         return len(self.weights)

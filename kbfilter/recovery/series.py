@@ -50,10 +50,7 @@ class Series:
     def marginal(self, coordinates: Array) -> "Series":
         whole = self.stored()
         part = Stored(
-            whole.mixture.marginal(coordinates),
-            whole.atoms[:, coordinates],
-            whole.atom_weights,
-            whole.diagnostics,
+            whole.mixture.marginal(coordinates), whole.atoms[:, coordinates], whole.atom_weights, whole.diagnostics
         )
         return Series([part], self.space.select(coordinates))
 

@@ -45,19 +45,11 @@ def encode(root: Any, classes: Iterable[type], code: Mapping[str, Any]) -> xr.Da
             order: Literal["C", "F"] = "F" if value.flags.f_contiguous and not value.flags.c_contiguous else "C"
             parts = buffers.setdefault(value.dtype.name, [])
             parts.append(value.ravel(order))
-            return {
-                "array": value.dtype.name,
-                "start": sum(map(len, parts[:-1])),
-                "shape": value.shape,
-                "order": order,
-            }
+            return {"array": value.dtype.name, "start": sum(map(len, parts[:-1])), "shape": value.shape, "order": order}
         if type(value) not in allowed:
             raise InputError(f"cannot save a {type(value).__name__}")
         names = [field.name for field in fields(value)] if is_dataclass(value) else value._fields
-        return {
-            "class": type(value).__name__,
-            "fields": {name: visit(getattr(value, name)) for name in names},
-        }
+        return {"class": type(value).__name__, "fields": {name: visit(getattr(value, name)) for name in names}}
 
     tree = json.dumps({"root": visit(root), "nodes": nodes}).encode()
     packed = {name: np.concatenate(parts) for name, parts in buffers.items()} | {"tree": np.frombuffer(tree, np.uint8)}
@@ -68,10 +60,7 @@ def encode(root: Any, classes: Iterable[type], code: Mapping[str, Any]) -> xr.Da
 def decode(dataset: xr.Dataset, classes: Iterable[type], code: Mapping[str, Any]) -> Any:
     if checksum(dataset) != dataset.attrs["checksum"]:
         raise ValueError("its checksum is wrong")
-    allowed, tree = (
-        {kind.__name__: kind for kind in classes},
-        json.loads(dataset["tree"].to_numpy().tobytes()),
-    )
+    allowed, tree = ({kind.__name__: kind for kind in classes}, json.loads(dataset["tree"].to_numpy().tobytes()))
     built: list[Any] = []
 
     def visit(value: Any) -> Any:

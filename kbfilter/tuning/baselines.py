@@ -50,12 +50,7 @@ class KalmanDecoder:
         if np.isfinite(readings).all() and len(noise) <= min(MOST_CORRELATED_CHANNELS, len(known) / 5):
             noise = _second_moment(misses)
         return cls(
-            states[known].mean(0),
-            prior,
-            motion,
-            _second_moment(errors) if len(later) > 1 else prior,
-            sensor,
-            noise,
+            states[known].mean(0), prior, motion, _second_moment(errors) if len(later) > 1 else prior, sensor, noise
         )
 
     def __call__(self, rows: Rows) -> Mixture:
@@ -71,10 +66,7 @@ class KalmanDecoder:
             if elapsed == np.inf:
                 mean, covariance = self.mean, self.covariance
             else:
-                mean, covariance = (
-                    advance @ mean + pushes[t],
-                    advance @ covariance @ advance.T + self.motion_noise,
-                )
+                mean, covariance = (advance @ mean + pushes[t], advance @ covariance @ advance.T + self.motion_noise)
             covariance = np.linalg.solve(np.eye(size) + covariance @ information[t], covariance)
             mean = mean + covariance @ (evidence[t] - information[t] @ mean)
             means[t, 0], covariances[t, 0] = mean, covariance

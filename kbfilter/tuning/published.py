@@ -54,10 +54,7 @@ class Builder:
     def readings(self) -> tuple[Array, Array]:
         """The useful channels, and each atom's reading on them. A gap is filled from the nearest state."""
         examples = self.examples
-        states, known = (
-            examples.states[examples.known],
-            examples.rows.observations[examples.known].astype(float),
-        )
+        states, known = (examples.states[examples.known], examples.rows.observations[examples.known].astype(float))
         channels = useful_channels(known.T)
         values = examples.rows.observations[self.sources][:, channels].astype(float)
         for column, channel in zip(values.T, channels, strict=True):

@@ -83,12 +83,7 @@ class Workshop:
         return self.moving((), power, sketch=sketch)
 
     def moving(
-        self,
-        memory: Memory,
-        power: float,
-        controlled: bool = False,
-        whitened: bool = False,
-        sketch: bool = False,
+        self, memory: Memory, power: float, controlled: bool = False, whitened: bool = False, sketch: bool = False
     ) -> Trial:
         """A `sketch` has few atoms, which is enough to rank it; see `finished`."""
         sensor, innovations = self.sensor(memory, controlled), None

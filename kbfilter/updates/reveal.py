@@ -45,8 +45,7 @@ class RevealUpdate:
 
     def observe(self, belief: Belief, rng: np.random.Generator) -> Belief:
         return Belief(
-            self.observations.standardise(self.states.restore(belief.points[: self.states.size].T)).T,
-            belief.weights,
+            self.observations.standardise(self.states.restore(belief.points[: self.states.size].T)).T, belief.weights
         )
 
     def without(self, fold: int) -> "RevealUpdate":

@@ -58,10 +58,7 @@ def main() -> None:
     parser.add_argument("problems", nargs="*")
     parser.add_argument("--data", type=Path, metavar="FOLDER")
     parser.add_argument(
-        "--against",
-        nargs="*",
-        default=["exact", "kbr", "iw"],
-        choices=["exact", "kbr", "iw", "kalman", *RIVALS],
+        "--against", nargs="*", default=["exact", "kbr", "iw"], choices=["exact", "kbr", "iw", "kalman", *RIVALS]
     )
     parser.add_argument("--rows", type=int, default=2000, help="training rows of a simulated problem")
     parser.add_argument("--seed", type=int, default=0)

@@ -25,10 +25,7 @@ def dense_rule(train: simulators.Track, rule: Any) -> Peer:
     def gram(a: np.ndarray, b: np.ndarray, widths: np.ndarray) -> np.ndarray:
         return np.exp(-cdist(a / widths, b / widths, "sqeuclidean"))
 
-    widths, reading_widths = (
-        rule.state_bandwidth * states.std(0),
-        rule.observation_bandwidth * readings.std(0),
-    )
+    widths, reading_widths = (rule.state_bandwidth * states.std(0), rule.observation_bandwidth * readings.std(0))
     atoms, seen, eye = states[:-1], readings[:-1], np.eye(len(states) - 1)
     of_states, of_readings = gram(atoms, atoms, widths), gram(seen, seen, reading_widths)
     inverse = np.linalg.inv(of_states + len(atoms) * rule.state_ridge * eye)
@@ -141,8 +138,7 @@ def adaptive_kernel_kalman(count: int = 100) -> Peer:
             now += datetime.timedelta(seconds=1)
             predicted = predictor.predict(state, now, noise=True)
             state = updater.update(
-                SingleHypothesis(predicted, Detection(reading, timestamp=now, measurement_model=sensor)),
-                noise=True,
+                SingleHypothesis(predicted, Detection(reading, timestamp=now, measurement_model=sensor)), noise=True
             )
             means.append(np.ravel(state.mean))
         return np.array(means)

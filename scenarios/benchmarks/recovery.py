@@ -48,8 +48,7 @@ TARGETS = {
     "Gaussian, 3-D": frozen(stats.multivariate_normal(np.zeros(3), 0.5 + 0.5 * np.eye(3))),
     "narrow and wide modes, 1-D": mixed(frozen(stats.norm(0, 0.1)), frozen(stats.norm(8, 2))),
     "narrow and wide modes, 3-D": mixed(
-        frozen(stats.multivariate_normal(np.zeros(3), 0.05)),
-        frozen(stats.multivariate_normal(np.full(3, 6), 2)),
+        frozen(stats.multivariate_normal(np.zeros(3), 0.05)), frozen(stats.multivariate_normal(np.full(3, 6), 2))
     ),
     "skewed, 1-D": frozen(stats.lognorm(0.7)),
     "heavy tails, 1-D": frozen(stats.t(3)),
@@ -63,11 +62,7 @@ TARGETS = {
 
 def atoms(target: Target, kind: str, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Random weights of mean 1 leave the target as it is. One in six of the signed ones is negative."""
-    weights = {
-        "equal": np.ones(ATOMS),
-        "weighted": rng.exponential(size=ATOMS),
-        "signed": rng.normal(1, 1, ATOMS),
-    }
+    weights = {"equal": np.ones(ATOMS), "weighted": rng.exponential(size=ATOMS), "signed": rng.normal(1, 1, ATOMS)}
     return target.draw(ATOMS, rng), weights[kind]
 
 

@@ -23,12 +23,7 @@ def gaussian_process(inputs: np.ndarray, targets: np.ndarray) -> tuple[Callable[
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
     order = np.random.default_rng(0).permutation(len(inputs))
-    centre, scale, level, spread = (
-        inputs.mean(0),
-        inputs.std(0) + 1e-9,
-        targets.mean(0),
-        targets.std(0) + 1e-9,
-    )
+    centre, scale, level, spread = (inputs.mean(0), inputs.std(0) + 1e-9, targets.mean(0), targets.std(0) + 1e-9)
     a, b = ((inputs - centre) / scale)[order], ((targets - level) / spread)[order]
     kernel = kernels.ConstantKernel() * kernels.RBF(np.ones(a.shape[1])) + kernels.WhiteKernel(0.1)
     with warnings.catch_warnings(action="ignore"):
@@ -68,10 +63,7 @@ def gp_particles(train: list[Track], count: int = 1000) -> Rival:
                 weights @ weights
             )
             logs.append(
-                logsumexp(
-                    stats.multivariate_normal.logpdf(cloud, truth, 0.09 * spread, allow_singular=True),
-                    b=weights,
-                )
+                logsumexp(stats.multivariate_normal.logpdf(cloud, truth, 0.09 * spread, allow_singular=True), b=weights)
             )
             cloud = cloud[weights.cumsum()[:-1].searchsorted((np.arange(count) + rng.random()) / count)]
         return np.array(means), np.array(logs)
@@ -116,19 +108,12 @@ def recurrent(train: list[Track], members: int = 3, width: int = 64, components:
     starts, nets = np.flatnonzero(owner[:-window] == owner[window:]), []
     for seed in range(members):
         torch.manual_seed(seed)
-        rng, held = (
-            np.random.default_rng(seed),
-            (np.arange(len(states)) * 21 // len(states)) % 7 == 2 * seed + 1,
-        )
+        rng, held = (np.random.default_rng(seed), (np.arange(len(states)) * 21 // len(states)) % 7 == 2 * seed + 1)
         check, free = (starts[side[starts] & side[starts + window - 1]] for side in (held, ~held))
         check = check[:: max(1, len(check) // 48), None] + np.arange(window)
         head = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, components * (1 + size) ** 2))
         net = nn.ModuleList(
-            [
-                nn.Sequential(nn.Linear(known.shape[1], width), nn.GELU()),
-                nn.GRU(width, width, batch_first=True),
-                head,
-            ]
+            [nn.Sequential(nn.Linear(known.shape[1], width), nn.GELU()), nn.GRU(width, width, batch_first=True), head]
         )
         optimiser, best = torch.optim.AdamW(net.parameters(), 2e-3, weight_decay=0.05), (-np.inf, 0, None)
         for step in range(4000):

@@ -42,12 +42,9 @@ SNIPPETS = [
 def mutated(content: bytes, rng: np.random.Generator) -> bytes:
     for _ in range(rng.integers(1, 5)):
         at, length = rng.integers(len(content) + 1), rng.choice([0, 1, 1, 4, 40])
-        patch = [
-            rng.bytes(length),
-            SNIPPETS[rng.integers(len(SNIPPETS))],
-            b"",
-            content[at : at + length] * 2,
-        ][rng.integers(4)]
+        patch = [rng.bytes(length), SNIPPETS[rng.integers(len(SNIPPETS))], b"", content[at : at + length] * 2][
+            rng.integers(4)
+        ]
         if len(content) > 5000 and rng.random() < 0.9:
             length = len(patch)  # a shift would only ever break a binary file in the same way
         content = content[:at] + patch + content[at + length :] * (rng.random() > 0.03)

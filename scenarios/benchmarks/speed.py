@@ -122,10 +122,7 @@ def recovery() -> Iterator[Row]:
         seconds(lambda: [stats.gaussian_kde(cloud.points.T, weights=cloud.weights)(points) for cloud in clouds]) / 20
     )
     yield versus(
-        "50 by 50 grid / gaussian_kde",
-        seconds(lambda: model.filter(readings).density(points.T)) / 2000,
-        theirs,
-        10,
+        "50 by 50 grid / gaussian_kde", seconds(lambda: model.filter(readings).density(points.T)) / 2000, theirs, 10
     )
     for name in problems.STANDARD:
         yield versus(f"smooth, {name} / 4 filters", step(name, method="smooth"), 4 * step(name), 1)
@@ -177,12 +174,7 @@ def dask() -> Iterator[Row]:
     fleet = xr.DataArray(np.tile(readings[:1000, 0], (16, 1)), dims=("track", "time")).chunk(track=1)
     times = []
     for workers in (1, 2):
-        options = {
-            "n_workers": workers,
-            "threads_per_worker": 1,
-            "dashboard_address": None,
-            "host": "127.0.0.1",
-        }
+        options = {"n_workers": workers, "threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
         with LocalCluster(**options) as cluster, Client(cluster), tempfile.TemporaryDirectory() as folder:
             model.filter(fleet[:4, :5]).summary().compute()  # the workers' imports
             times.append(seconds(lambda: model.filter(fleet).save(Path(folder, "fleet.zarr")), 1))
