@@ -159,6 +159,21 @@ def test_standard_input_is_answered_row_by_row(run, folder):
     )
 
 
+@pytest.mark.parametrize(
+    "retyped",
+    [
+        lambda text: "Logger 7, started at noon\nRate:,10\n\n" + text,
+        lambda text: text.replace("\n", ",\r"),
+        lambda text: "sep=;\r\n" + text.replace(",", ";").replace("\n", "\r\n;;;\r\n"),
+    ],
+)
+def test_standard_input_takes_tables_as_loggers_write_them(run, folder, retyped, monkeypatch):
+    text = "".join((folder / "test.csv").read_text().splitlines(keepends=True)[:6])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(retyped(text).encode()), newline="\n"))
+    answers = pd.read_csv(io.StringIO(run("filter model.nc -").out))
+    np.testing.assert_allclose(answers[["mean_x_level"]], from_python()[:5], atol=1e-5)
+
+
 def test_workers_change_nothing(run):
     run("filter model.nc test.csv -o alone.nc")
     run("filter model.nc test.csv -o shared.nc --workers 2")

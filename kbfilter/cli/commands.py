@@ -4,6 +4,7 @@ import json
 import sys
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -111,22 +112,21 @@ def _run(options: Namespace, arguments: dict[str, Any]) -> None:
 
 def _runs(options: Namespace, model: KernelBayesFilter, wanted: tuple[str, ...]) -> list[roles.TableRun]:
     """Checked in full, so that an error in the last run comes before any work."""
-    fitted = model.fitted
-    runs = inputs.model_runs(
-        open_sheet(options.table, inputs.notation(options)), options, fitted.schema, fitted.settings, wanted
-    )
+    fitted, runs = model.fitted, _read(options.table, options, model, wanted)
     for run in runs:
         fitted.schema.clock.ticks(replace(read_batch(observations=run.frames["observations"]).runs[0], label=run.label))
     return runs
 
 
 def _plans(options: Namespace, model: KernelBayesFilter) -> list[roles.TableRun]:
-    fitted = model.fitted
-    if not len(fitted.schema.controls.columns):
+    if not len(model.fitted.schema.controls.columns):
         raise InputError("the model was trained without controls, so --future has no use")
-    return inputs.model_runs(
-        open_sheet(options.future, inputs.notation(options)), options, fitted.schema, fitted.settings, ("controls",)
-    )
+    return _read(options.future, options, model, ("controls",))
+
+
+def _read(path: Path, options: Namespace, model: KernelBayesFilter, wanted: tuple[str, ...]) -> list[roles.TableRun]:
+    sheet = open_sheet(path, inputs.notation(options))
+    return inputs.model_layout(sheet, options, model.fitted.schema, model.fitted.settings, wanted).runs(sheet)
 
 
 def run_evaluate(options: Namespace) -> None:

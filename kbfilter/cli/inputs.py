@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -76,16 +76,24 @@ def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any]]:
     }
 
 
-def model_runs(
-    sheet: Sheet, options: Namespace, schema: Schema, settings: str, wanted: Sequence[str]
-) -> list[TableRun]:
-    """The table's runs, with the `wanted` roles' columns under the model's names."""
+class Layout(NamedTuple):
+    """Which of a table's columns a model reads."""
+
+    columns: dict[str, dict[str, str]]  # by role, the table's name for each of the model's
+    time: str | None
+    sequence: str | None
+
+    def runs(self, sheet: Sheet) -> list[TableRun]:
+        return roles.split(sheet, *self)
+
+
+def model_layout(sheet: Sheet, options: Namespace, schema: Schema, settings: str, wanted: Sequence[str]) -> Layout:
     chosen = {role: _matched(sheet, getattr(schema, role).columns, getattr(options, role)) for role in wanted}
     trained = json.loads(settings).get("table", {})
     time, sequence = (
         roles.special(sheet, getattr(options, name), trained.get(name) or name) for name in ("time", "sequence")
     )
-    return roles.split(sheet, chosen, time, sequence)
+    return Layout(chosen, time, sequence)
 
 
 def by_role(runs: Sequence[TableRun]) -> dict[str, list[pd.DataFrame]]:
