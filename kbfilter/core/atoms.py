@@ -83,9 +83,13 @@ class TrainingAtoms:
         # Signs that cancel are noise, and damp the ratio. A sample of the atoms gives the covariance well enough.
         prior = abs(predicted.weights)
         chosen, copies = np.unique(systematic_indices(prior, RETRACED_ATOMS), return_counts=True)
-        rooted = self._single_features[chosen] * np.sqrt(copies * prior.sum() / RETRACED_ATOMS)[:, None]
-        covariance = rooted.T @ rooted + RETRACE_RIDGE * np.eye(rooted.shape[1])
-        excess = solve_positive(covariance, ((later - predicted.weights).astype(np.float32) @ self._single_features).T)
+        rooted = (
+            self._single_features[chosen] * np.sqrt(copies * prior.sum() / RETRACED_ATOMS, dtype=np.float32)[:, None]
+        )
+        gaps = ((later - predicted.weights).astype(np.float32) @ self._single_features).T
+        # By Woodbury's identity, as those atoms are fewer than the features.
+        inner = rooted @ rooted.T + RETRACE_RIDGE * np.eye(len(rooted))
+        excess = (gaps - rooted.T @ solve_positive(inner, rooted @ gaps).astype(np.float32)) / RETRACE_RIDGE
         weights = before.weights * np.maximum(1 + expect(excess).T, 0)
         return np.where(weights.sum(-1, keepdims=True) > 1e-3, weights, before.weights)
 

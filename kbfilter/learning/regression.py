@@ -30,6 +30,13 @@ class Basis:
     def linear_size(self) -> int:
         return 1 + len(self.shift)
 
+    @property
+    def input_rates(self) -> Array:
+        """(input,) inverse length scales in the inputs' own units. An angle gets the greater of its two."""
+        rates, sines = np.split(self.rates / self.scale, [len(self.angles)])
+        rates[self.angles] = np.maximum(rates[self.angles], sines)
+        return rates
+
     def standardise(self, inputs: Array) -> Array:
         return np.asarray((lift(inputs, self.angles) - self.shift[:, None]) / self.scale[:, None])
 

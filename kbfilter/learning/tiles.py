@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.space import wrap
 
 MARGIN = 0.2  # of the training range, on each side
 TILES_PER_LENGTH = (2, 3, 4, 6, 8, 12, 16, 24, 40)
@@ -26,9 +27,10 @@ class Tiling:
     low: Array  # (input, 1)
     span: Array  # (input, 1)
     counts: Array  # (input, 1) tiles along each side
+    angles: Array  # (output, 1) centres that may jump by a whole turn
 
     @classmethod
-    def coarsest(cls, exact: Exact, inputs: Array, rates: Array, detail: Array) -> "Tiling | None":
+    def coarsest(cls, exact: Exact, inputs: Array, rates: Array, detail: Array, angles: Array) -> "Tiling | None":
         """The first tiling that is as good as `exact` on these `inputs`, or None if no affordable one comes near.
 
         rates: (input,) inverse length scales. detail: (output,) the noise's finest feature, in spreads.
@@ -42,10 +44,10 @@ class Tiling:
             counts = np.floor(span * rates[:, None] * density) + 1
             if counts.prod() > MOST_TILES:
                 break
-            tiling = cls(*(part.astype(np.float32) for part in (low, span, counts)))
+            tiling = cls(low.astype(np.float32), span.astype(np.float32), counts.astype(np.float32), angles[:, None])
             tiles = np.floor((checked - low) / span * counts)
             flat, steady = _on_planes(tiling.planes(exact, tiles), checked)
-            loss = 0.5 * ((flat - centre) / (spread * detail[:, None])) ** 2 + np.log(steady / spread) ** 2
+            loss = 0.5 * (tiling._gap(flat, centre) / (spread * detail[:, None])) ** 2 + np.log(steady / spread) ** 2
             if loss.sum(0).mean() < NEGLIGIBLE_LOSS:
                 return tiling
             best = tiling if loss.sum(0).mean() < MOST_LOSS else best
@@ -57,9 +59,13 @@ class Tiling:
         middles = self.low + sides * (tiles + 0.5)
         offsets = np.diag(sides[:, 0] / np.sqrt(12))[..., None]  # the Gauss points of each side
         ahead, behind = (np.array([exact(middles + sign * offset) for offset in offsets]) for sign in (1, -1))
-        slopes = (ahead - behind)[:, 0] / (2 * offsets.sum(1, keepdims=True))
-        centre, spread = (ahead + behind).mean(0) / 2
-        return np.array([*slopes, centre - (slopes * middles[:, None]).sum(0), spread], np.float32)
+        slopes = self._gap(ahead[:, 0], behind[:, 0]) / (2 * offsets.sum(1, keepdims=True))
+        centres, spreads = np.concatenate([ahead, behind]).swapaxes(0, 1)
+        centre = centres[0] + self._gap(centres, centres[0]).mean(0)
+        return np.array([*slopes, centre - (slopes * middles[:, None]).sum(0), spreads.mean(0)], np.float32)
+
+    def _gap(self, a: Array, b: Array) -> Array:
+        return np.where(self.angles, wrap(a - b), a - b)
 
 
 @dataclass(frozen=True)

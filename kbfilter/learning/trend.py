@@ -42,9 +42,7 @@ class Trend:
         basis = self.centre.basis
         if len(self.angles) * (len(inputs) + 2) > len(basis.centres) + PROBES or not len(basis.centres):
             return self
-        if basis.angles.any() or self.has_angles:
-            return self
-        return replace(self, tiling=Tiling.coarsest(self._exact, inputs, basis.rates / basis.scale, detail))
+        return replace(self, tiling=Tiling.coarsest(self._exact, inputs, basis.input_rates, detail, self.angles))
 
     @cached_property
     def _tiles(self) -> Tiles:
