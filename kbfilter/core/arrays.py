@@ -74,9 +74,9 @@ def solve_positive(matrix: Array, sides: Array) -> Array:
 
 def pad_to(values: Array, size: int, axis: int, fill: float | None = None) -> Array:
     """Lengthen one axis to `size` with `fill`, or else with copies of its last entry."""
-    widths = [(0, size - length if k == axis % values.ndim else 0) for k, length in enumerate(values.shape)]
     if values.shape[axis] == size:
         return values
+    widths = [(0, size - length if k == axis % values.ndim else 0) for k, length in enumerate(values.shape)]
     return np.pad(values, widths, "edge") if fill is None else np.pad(values, widths, constant_values=fill)
 
 

@@ -4,7 +4,7 @@ Folding moves mass and never loses it, so the result has mass 1 exactly where th
 is the sum of the mixture's mirror images, and its samples are the mixture's samples, folded.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -42,26 +42,29 @@ class Density:
     def __getitem__(self, steps: slice | Array) -> "Density":
         return Density(self.unfolded[steps], self.space)
 
-    def each(self, work: Callable[["Density", Array], Array], cost: Callable[[int], int]) -> Array:
-        """Join what `work` makes (step, ...) of a few steps at a time, given their density and their positions.
+    def groups(self, cost: Callable[[int], int]) -> Iterator[tuple["Density", Array]]:
+        """A few steps at a time, with their positions. `cost` is a step's temporary numbers, given its components.
 
-        Steps with about as many components go together, so that little is spent on padding. `cost` is the size of
-        a step's temporary arrays, given its components. Results of unequal widths are padded with NaN.
+        Steps with about as many components go together, so that little is spent on padding.
         """
         whole = self.unfolded
         if len(self) * cost(whole.components) < FEW_CELLS:
-            return work(self, np.arange(len(self)))
+            yield self, np.arange(len(self))
+            return
         used = whole.components - (whole.weights[:, ::-1] > 0).argmax(1)
         kinds = np.ceil(np.log(used) / np.log(1.4))
-        groups, found = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)], []
-        for group in groups:
-            narrow = whole.first(used[group].max())
-            parts = (group[rows] for rows in blocks(len(group), cost(narrow.components), 10 * FEW_CELLS))
-            found += [work(Density(narrow[steps], self.space), steps) for steps in parts]
+        for alike in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
+            narrow = whole.first(used[alike].max())
+            for rows in blocks(len(alike), cost(narrow.components), 8 * FEW_CELLS):
+                yield Density(narrow[alike[rows]], self.space), alike[rows]
+
+    def each(self, work: Callable[["Density", Array], Array], cost: Callable[[int], int]) -> Array:
+        """Join what `work` makes (step, ...) of the `groups`. Results of unequal widths are padded with NaN."""
+        found, steps = zip(*[(work(part, steps), steps) for part, steps in self.groups(cost)], strict=True)
         if found[0].ndim > 1:
             width = max(part.shape[1] for part in found)
-            found = [pad_to(part, width, 1, np.nan) for part in found]
-        return np.concatenate(found)[np.concatenate(groups).argsort()]
+            found = tuple(pad_to(part, width, 1, np.nan) for part in found)
+        return np.asarray(np.concatenate(found)[np.concatenate(steps).argsort()])
 
     def marginal(self, coordinates: Array) -> "Density":
         return Density(self.unfolded.marginal(coordinates), self.space.select(coordinates))
@@ -107,13 +110,11 @@ class Density:
     def log_density(self, points: Array) -> Array:
         """(step, point) at `points` (step or 1, point, coordinate); NaN at a point that has one."""
         space, count = self.space, points.shape[1]
-
-        def at(part: Density, steps: Array) -> Array:
+        logs = np.empty((len(self), count))
+        for part, steps in self.groups(lambda components: 2 * components * space.size * count):
             chart, own = part.chart, points if len(points) == 1 else points[steps]
-            pieces = blocks(count, len(part) * chart.images.components * space.size, cells=200_000)
-            return np.hstack([chart.images.log_density(space.above(chart.low[:, None], own[:, k])) for k in pieces])
-
-        logs = self.each(at, lambda components: 2 * components * space.size * count)
+            for some in blocks(count, len(part) * chart.images.components * space.size, cells=200_000):
+                logs[steps, some] = chart.images.log_density(space.above(chart.low[:, None], own[:, some]))
         if not space.is_flat:
             logs[~space.contains(points) & ~np.isnan(logs)] = -np.inf
         return logs

@@ -1,12 +1,12 @@
 """Atoms that travel with the motion model. It serves any state, at the cost of evaluating the model each step."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import csr_array
 
-from kbfilter.core.arrays import Array, rough_order, row_key, scattered, systematic_indices
+from kbfilter.core.arrays import Array, blocks, pad_to, rough_order, row_key, scattered, systematic_indices
 from kbfilter.core.belief import RESTART, Belief, Grain
 from kbfilter.core.space import Space, lift
 from kbfilter.learning.motion import Motion
@@ -77,28 +77,36 @@ class MovingAtoms:
         It needs no transition density, so it serves simulators and states with memory too.
         """
         assert predicted.parents is not None
-        settled, rows = self._settled, np.atleast_2d(later)
-        mass = rows.sum(0)
-        chosen, shares = np.flatnonzero(mass), rows
-        if len(chosen) > RETRACED_ATOMS and later.ndim == 1:
-            shares = np.bincount(systematic_indices(mass, RETRACED_ATOMS), minlength=len(mass))[None]
-            chosen = np.flatnonzero(shares)
-        spread, angles = (
-            self.motion.step_spread,
-            np.r_[self.space.angles, np.zeros(len(before.points) - self.space.size, bool)],
-        )
-        scaled = lift(predicted.points, angles) / (RETRACE_WIDTH * np.r_[spread, spread[angles]][:, None])
-        squares = -0.5 * (scaled**2).sum(0)
-        exponents = np.c_[scaled.T[chosen], squares[chosen], np.ones(len(chosen))] @ np.vstack(
-            [scaled, np.ones(self.count), squares]
-        )
-        near = np.exp(exponents.astype(np.float32).clip(-40, 0))
-        handed = (shares[:, chosen] / (near @ predicted.weights)).astype(np.float32) @ near * predicted.weights
-        lineage = csr_array(
-            (np.ones(settled, np.float32), predicted.parents, np.arange(settled + 1)), (settled, self.count)
-        )
-        earlier = handed[:, :settled] @ lineage + handed[:, settled:].sum(1, keepdims=True) * before.weights
-        return np.asarray(earlier.reshape(later.shape))
+        settled, shares = self._settled, np.atleast_2d(later)
+        if later.ndim == 1 and np.count_nonzero(later) > RETRACED_ATOMS:
+            shares = np.bincount(systematic_indices(later, RETRACED_ATOMS), minlength=self.count)[None]
+        handed = np.zeros(shares.shape, np.float32)
+        for chosen, near in self._nearness(predicted.points, np.flatnonzero(shares.any(0))):
+            handed += (shares[:, chosen] / near.dot(predicted.weights)).astype(np.float32) @ near
+        handed *= predicted.weights
+        cells = predicted.parents + self.count * np.arange(len(shares))[:, None]
+        earlier = np.bincount(cells.ravel(), handed[:, :settled].ravel(), handed.size).reshape(handed.shape)
+        earlier += handed[:, settled:].sum(1, keepdims=True) * before.weights
+        return earlier.reshape(later.shape)
+
+    def _nearness(self, points: Array, chosen: Array) -> Iterator[tuple[Array, Array]]:
+        """A kernel (chosen, atom) a little narrower than one step's noise, in pieces that fit the cache."""
+        angles, widths = self._retrace_kernel
+        scaled = lift(points, angles) / widths
+        scaled -= scaled[:, chosen[len(chosen) // 2], None]
+        precision = np.float32 if abs(scaled[:, chosen]).max() < 200 else np.float64  # the squares below cancel
+        table: Array = np.concatenate([scaled, np.ones((2, self.count))], dtype=precision)
+        table[-1] = -0.5 * np.einsum("dn,dn->n", table[:-2], table[:-2])
+        partners = np.ascontiguousarray(table[:, chosen][[*range(len(scaled)), -1, -2]].T)
+        for some in blocks(len(chosen), self.count, cells=100_000):
+            exponents = partners[some] @ table
+            yield chosen[some], np.exp(exponents.clip(-40, 0, out=exponents), out=exponents)
+
+    @cached_property
+    def _retrace_kernel(self) -> tuple[Array, Array]:
+        spread = self.motion.step_spread
+        angles = pad_to(self.space.angles, len(spread), 0, False)
+        return angles, (RETRACE_WIDTH * np.r_[spread, spread[angles]][:, None]).astype(np.float32)
 
     def without(self, fold: int) -> "MovingAtoms":
         return replace(self, motion=self.motion.without(fold))
