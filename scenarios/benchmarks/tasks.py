@@ -17,7 +17,7 @@ from exact import exact_filter, exact_smoother, grid_smoother
 from scipy import stats
 
 import kbfilter as kb
-from kbfilter.simulators import Track
+from kbfilter.simulators import System, Track
 
 
 def rmse(estimates: Any, truth: Any) -> float:
@@ -94,21 +94,23 @@ def known(folders: list[Path]) -> Iterator[str]:
             )
             yield f"true model, {name}: KL {divergence(name, model.fit(*system.simulate(2000, 0))):.3f}"
     for name in ("terrain", "ranges"):
-        system = problems.STANDARD[name]
-        model = kb.KernelBayesFilter(
-            transition=kb.Simulator(system.move), sensor=kb.Simulator(system.sensor.sense), rng=0
-        )
-        last: list[Any] = [None]
+        train = problems.by_role(problems.draw(name, 2000, 0)[0])
+        alone = [divergence(name, simulated(problems.STANDARD[name], seed)) for seed in range(4)]
+        rows = [divergence(name, kb.KernelBayesFilter(rng=seed).fit(*train)) for seed in range(4)]
+        yield f"simulator alone, {name}, four seeds: KL {np.round(alone, 3)}; from 2,000 rows {np.round(rows, 3)}"
 
-        def steer(state: np.ndarray, rng: np.random.Generator, system: Any = system, last: Any = last) -> np.ndarray:
-            last[0] = system.steer(0, state, last[0], rng)
-            return last[0]
 
-        model.fit_simulator(list(system.start.values()), controls=steer if system.steer else None)
-        yield (
-            f"simulator alone, {name}: KL {divergence(name, model):.3f}, "
-            f"against {divergence(name, logged(name)[0]):.3f} from 2,000 logged rows"
-        )
+def simulated(system: System, seed: int) -> kb.KernelBayesFilter:
+    control = None
+
+    def steer(state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        nonlocal control
+        control = system.steer(0, state, control, rng)
+        return control
+
+    motion, sensor = kb.Simulator(system.move), kb.Simulator(system.sensor.sense)
+    model = kb.KernelBayesFilter(transition=motion, sensor=sensor, rng=seed)
+    return model.fit_simulator(list(system.start.values()), controls=steer if system.steer else None)
 
 
 def series(folders: list[Path]) -> Iterator[str]:
