@@ -99,7 +99,7 @@ class Posterior:
         points, weights = self._series.take(np.array([step])).parts[0].embeddings()
         space, used = self.space, weights[0] != 0
         kernel = GaussianKernel(
-            space.scale / 2, period=np.where(space.angles, TURN * space.scale, np.nan) if space.angles.any() else None
+            space.scale / 2, period=np.where(space.angles, TURN * space.scale, np.nan) if space.has_angles else None
         )
         return Embedding(space.restore(points[0].T[used]), weights[0, used], kernel).normalised()
 

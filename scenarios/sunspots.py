@@ -17,7 +17,7 @@ model = kb.KernelBayesFilter(bounds={"sunspots": (0, None)}, rng=options.seed).f
 linear, rows = AutoReg(series.loc[:SPLIT].to_numpy(), 9).fit(), []
 for year in range(SPLIT, series.index[-1] - max(HORIZONS)):
     past, future = series.loc[:year], model.forecast(series.loc[:year].iloc[-40:], max(HORIZONS))
-    truth, (low, high) = (series.loc[future.time.values].to_numpy(), future.credible_interval(0.9).values[:, 0].T)
+    truth, (low, high) = series.loc[future.time.values].to_numpy(), future.credible_interval(0.9).values[:, 0].T
     errors = future.mean().values[:, 0] - truth, linear.apply(past.to_numpy()).forecast(len(truth)) - truth
     rows.append([*np.square(errors), (low <= truth) & (truth <= high)])
 

@@ -21,7 +21,7 @@ def test_kernels_are_positive_definite_and_periodic(kind):
 
 
 def test_blurred_kernel_is_the_average_over_noise():
-    rng, kernel, covariance = (np.random.default_rng(0), kb.GaussianKernel([1, 2]), np.array([[0.5, 0.3], [0.3, 1]]))
+    rng, kernel, covariance = np.random.default_rng(0), kb.GaussianKernel([1, 2]), np.array([[0.5, 0.3], [0.3, 1]])
     a, b = rng.normal(size=(4, 2)), rng.normal(size=(1, 2))
     sampled = kernel(a, rng.multivariate_normal(b[0], covariance, 200_000)).mean(1)
     np.testing.assert_allclose(kernel.blurred(a, b, covariance)[:, 0], sampled, atol=3e-3)

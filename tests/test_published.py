@@ -14,7 +14,7 @@ def dense_filter(name, states, readings, new_readings):
     states, readings = ((part - part.mean(0)) / part.std(0) for part in (states, readings))
     atoms, successors, readings = states[:-1], states[1:], readings[:-1]
     count = len(atoms)
-    of_states, of_readings, eye = (gram(atoms, atoms, WIDTH), gram(readings, readings, READING_WIDTH), np.eye(count))
+    of_states, of_readings, eye = gram(atoms, atoms, WIDTH), gram(readings, readings, READING_WIDTH), np.eye(count)
     inverse = np.linalg.inv(of_states + count * EPSILON * eye)
     prior, steps = np.full(count, 1 / count), []
     for similar in gram(new_readings, readings, READING_WIDTH):

@@ -46,10 +46,10 @@ class TrainingAtoms:
 
     def expressed(self, features: Array) -> Array:
         """The weights whose embedding has these mean features. Single precision halves a step's memory traffic."""
-        return np.asarray(self._single @ features.astype(np.float32))
+        return np.asarray(self._single_smoother @ features.astype(np.float32))
 
     @cached_property
-    def _single(self) -> Array:
+    def _single_smoother(self) -> Array:
         return self.smoother.astype(np.float32)
 
     @cached_property

@@ -19,6 +19,11 @@ def wrap(radians: Array) -> Array:
     return np.asarray(radians - TURN * np.rint(radians / TURN))
 
 
+def wrap_where(angles: Array, values: Array) -> Array:
+    """Wrap only the values that the mask `angles` marks."""
+    return np.where(angles, wrap(values), values)
+
+
 def lift(columns: Array, angles: Array) -> Array:
     """Replace each angle in `columns` (coordinate, point) by its cosine, and append its sine."""
     if not np.count_nonzero(angles):
@@ -113,7 +118,7 @@ class Space:
 
     def wrapped(self, standard: Array) -> Array:
         """The same points, with each angle between −π and π. Coordinates are on the last axis."""
-        return np.where(self.angles, wrap(standard), standard) if self.has_angles else standard
+        return wrap_where(self.angles, standard) if self.has_angles else standard
 
     def above(self, cuts: Array, standard: Array) -> Array:
         """The same points, with each angle in the turn that starts at its cut. Coordinates are on the last axis."""

@@ -31,7 +31,7 @@ class Recipe:
             raise InputError(
                 f"rule must be one of {', '.join(RULES + PUBLISHED_RULES)} or a PublishedRule, not {rule!r}"
             )
-        is_published, has_density = (rule in PUBLISHED_RULES, isinstance(self.sensor, GaussianModel | Likelihood))
+        is_published, has_density = rule in PUBLISHED_RULES, isinstance(self.sensor, GaussianModel | Likelihood)
         refusals = {
             "transition must be a Simulator or a GaussianModel": not isinstance(
                 self.transition, Simulator | GaussianModel | None

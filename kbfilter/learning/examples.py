@@ -87,7 +87,7 @@ class Examples:
 
         It is near 0 once the runs have explored the space, and says how often a new run will leave it.
         """
-        states, folds = (self.states[self.known, : self.space.size][:, ~self.space.angles], self.folds[self.known])
+        states, folds = self.states[self.known, : self.space.size][:, ~self.space.angles], self.folds[self.known]
         beyond = 0
         for fold in np.unique(folds) if np.ptp(folds) else ():
             own, others = states[folds == fold], states[folds != fold]
@@ -107,6 +107,12 @@ class Examples:
                 f"learning motion needs at least {LEAST_TRANSITIONS} transitions between consecutive rows "
                 f"with known states and controls, and there are {len(usable)}"
             )
+
+    def driven_arrivals(self) -> Array:
+        """The arrivals whose controls are known too. There must be enough of them to learn motion from."""
+        later = self.arrivals[np.isfinite(self.rows.controls[self.arrivals]).all(1)]
+        self.require_transitions(later)
+        return np.asarray(later)
 
     def drives(self, rows: Array) -> Array:
         """The controls of some rows, and the log of their elapsed times if any step is uneven."""

@@ -36,8 +36,7 @@ class Moves(NamedTuple):
 
     @classmethod
     def of(cls, examples: Examples) -> "Moves":
-        later = examples.arrivals[np.isfinite(examples.rows.controls[examples.arrivals]).all(1)]
-        examples.require_transitions(later)
+        later = examples.driven_arrivals()
         later, width = later[scattered(len(later), MOST_ROWS)], examples.space.size * (1 + len(examples.memory))
         drives = examples.drives(later)
         inputs = np.c_[examples.states[later - 1, :width], drives].T

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kbfilter.core.arrays import Array
-from kbfilter.core.space import wrap
+from kbfilter.core.space import wrap, wrap_where
 from kbfilter.learning.examples import Pairs
 from kbfilter.learning.noise import ChannelNoise
 from kbfilter.learning.ridge import equal_rows
@@ -49,7 +49,7 @@ class ReadingSensor:
     def residuals(self, points: Array, observations: Array) -> Array:
         centre, spread = self.trend(points)
         errors = observations[:, self.channels].T - centre
-        return np.asarray(np.where(self.trend.angles[:, None], wrap(errors), errors) / spread)
+        return np.asarray(wrap_where(self.trend.angles[:, None], errors) / spread)
 
     def sample(self, points: Array, rng: np.random.Generator) -> Array:
         centre, spread = self.trend(points)

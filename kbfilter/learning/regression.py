@@ -73,10 +73,11 @@ class Regression:
 
     def __call__(self, inputs: Array) -> Array:
         """Outputs (output, point) at `inputs` (input, point), in single precision."""
-        inputs, weights = inputs.astype(np.float32, copy=False), self._single
+        inputs = inputs.astype(np.float32, copy=False)
         if not len(self.basis.centres):
             slopes, level = self._line
             return np.asarray(np.dot(slopes, lift(inputs, self.basis.angles)) + level)
+        weights = self._single
         if inputs.shape[1] * weights.shape[1] < 200_000:
             return np.asarray(weights @ self.basis(inputs))
         parts = blocks(inputs.shape[1], weights.shape[1], cells=100_000)  # stays in the processor's cache

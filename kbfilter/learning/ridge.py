@@ -125,7 +125,7 @@ class Design:
     def regression(self, coefficients: Array) -> Regression:
         basis = self.basis
         if not coefficients[..., basis.linear_size :].any():
-            basis, coefficients = (replace(basis, centres=basis.centres[:0]), coefficients[..., : basis.linear_size])
+            basis, coefficients = replace(basis, centres=basis.centres[:0]), coefficients[..., : basis.linear_size]
         return Regression(basis, coefficients[-1], coefficients[:-1])
 
 

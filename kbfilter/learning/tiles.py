@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from kbfilter.core.arrays import Array, scattered
-from kbfilter.core.space import wrap
+from kbfilter.core.space import wrap_where
 
 MARGIN = 0.2  # of the training range, on each side
 TILES_PER_LENGTH = (2, 3, 4, 6, 8, 12, 16, 24, 40)
@@ -47,10 +47,11 @@ class Tiling:
             tiling = cls(low.astype(np.float32), span.astype(np.float32), counts.astype(np.float32), angles[:, None])
             tiles = np.floor((checked - low) / span * counts)
             flat, steady = _on_planes(tiling.planes(exact, tiles), checked)
-            loss = 0.5 * (tiling._gap(flat, centre) / (spread * detail[:, None])) ** 2 + np.log(steady / spread) ** 2
-            if loss.sum(0).mean() < NEGLIGIBLE_LOSS:
+            errors = wrap_where(tiling.angles, flat - centre) / (spread * detail[:, None])
+            loss = (0.5 * errors**2 + np.log(steady / spread) ** 2).sum(0).mean()
+            if loss < NEGLIGIBLE_LOSS:
                 return tiling
-            best = tiling if loss.sum(0).mean() < MOST_LOSS else best
+            best = tiling if loss < MOST_LOSS else best
         return best
 
     def planes(self, exact: Exact, tiles: Array) -> Array:
@@ -59,13 +60,10 @@ class Tiling:
         middles = self.low + sides * (tiles + 0.5)
         offsets = np.diag(sides[:, 0] / np.sqrt(12))[..., None]  # the Gauss points of each side
         ahead, behind = (np.array([exact(middles + sign * offset) for offset in offsets]) for sign in (1, -1))
-        slopes = self._gap(ahead[:, 0], behind[:, 0]) / (2 * offsets.sum(1, keepdims=True))
+        slopes = wrap_where(self.angles, ahead[:, 0] - behind[:, 0]) / (2 * offsets.sum(1, keepdims=True))
         centres, spreads = np.concatenate([ahead, behind]).swapaxes(0, 1)
-        centre = centres[0] + self._gap(centres, centres[0]).mean(0)
+        centre = centres[0] + wrap_where(self.angles, centres - centres[0]).mean(0)
         return np.array([*slopes, centre - (slopes * middles[:, None]).sum(0), spreads.mean(0)], np.float32)
-
-    def _gap(self, a: Array, b: Array) -> Array:
-        return np.where(self.angles, wrap(a - b), a - b)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from kbfilter.core.arrays import Array
-from kbfilter.core.space import lift, wrap
+from kbfilter.core.space import lift, wrap_where
 from kbfilter.learning.lengths import tune_design
 from kbfilter.learning.noise import fit_noise
 from kbfilter.learning.regression import Regression
@@ -38,7 +38,7 @@ class Trend:
         return self._exact(inputs) if self.tiling is None else self._tiles(inputs)
 
     def tiled(self, inputs: Array, detail: Array) -> "Trend":
-        """Read from tiles around `inputs`, if that is faster and loses nothing; see `Tiling.coarsest`."""
+        """Read from tiles around `inputs`, if that is faster and loses next to nothing; see `Tiling.coarsest`."""
         basis = self.centre.basis
         if len(self.angles) * (len(inputs) + 2) > len(basis.centres) + PROBES or not len(basis.centres):
             return self
@@ -84,8 +84,7 @@ def fit_trend(
     source = np.r_[np.arange(len(angles)), np.flatnonzero(angles)]
 
     def errors_of(held_out: Array) -> Array:
-        errors = targets - _unlift(held_out, angles)
-        return np.where(angles[:, None], wrap(errors), errors)
+        return wrap_where(angles[:, None], targets - _unlift(held_out, angles))
 
     design = tune_design(inputs, input_angles, folds, lifted, rank, kinds)
     fit = design.solve(lifted, present)

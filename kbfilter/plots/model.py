@@ -33,7 +33,7 @@ class ModelPlots:
         role, transition, rng = self._schema.states, self._filter.transition, np.random.default_rng(0)
         runs = read_batch(states=states, controls=controls).runs
         paths = [role.read(run) for run in runs]
-        before, after = (np.concatenate([path[:-1] for path in paths]), np.concatenate([path[1:] for path in paths]))
+        before, after = np.concatenate([path[:-1] for path in paths]), np.concatenate([path[1:] for path in paths])
         drives = np.concatenate([self._schema.controls.read(run)[1:] for run in runs]).astype(np.float32)
         rows = self._some(before)
         drawn = np.array(

@@ -181,9 +181,9 @@ class PosteriorPlots:
     ) -> FuncAnimation:
         """The density in a plane, step by step. Show it with `to_jshtml()`, or `save("track.gif")`."""
         ax, pair, rows = axes_or_new(ax, 5, 4.5), self._pair(states), evenly(len(self._whole), most)
-        frames, times = (self._whole.isel(time=rows).marginal(*pair).grid(100), self._whole.frame.axes["time"][rows])
+        frames, times = self._whole.isel(time=rows).marginal(*pair).grid(100), self._whole.frame.axes["time"][rows]
         path = np.full((len(rows), len(self._columns)), np.nan) if truth is None else self._truth(truth)[rows]
-        mesh, (marker,) = (ax.pcolormesh(*self._mesh(frames[0]), cmap=SHADES), ax.plot([], [], "x", color=VERMILION))
+        mesh, (marker,) = ax.pcolormesh(*self._mesh(frames[0]), cmap=SHADES), ax.plot([], [], "x", color=VERMILION)
         ax.set(xlabel=self._label(pair[0]), ylabel=self._label(pair[1]))
 
         def draw(k: int) -> list[Any]:

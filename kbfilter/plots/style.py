@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-BLUE, ORANGE, GREEN, VERMILION, PURPLE, GREY = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#777777")
+BLUE, ORANGE, GREEN, VERMILION, PURPLE, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#777777"
 CYCLE = (BLUE, ORANGE, GREEN, PURPLE, VERMILION, GREY)
 SHADES = "Blues"
 

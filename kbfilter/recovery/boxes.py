@@ -177,7 +177,7 @@ def _scaled_box(density: Density, mass: float, tails: Array) -> tuple[Array, Arr
             1e-12, 1 - 1e-12
         )
         tried, widest = scale[rows], tails[rows].sum(2).max(1)
-        least[rows], most[rows] = (np.where(held > mass, tried, least[rows]), np.where(held > mass, most[rows], tried))
+        least[rows], most[rows] = np.where(held > mass, tried, least[rows]), np.where(held > mass, most[rows], tried)
         # The joint mass is close to a power of the marginal mass.
         guess = (1 - (1 - tried * widest) ** (np.log(mass) / np.log(held))) / widest
         scale[rows] = guess.clip(least[rows], most[rows]) if attempt < 4 else (least[rows] + most[rows]) / 2

@@ -87,7 +87,7 @@ class Density:
     @cached_property
     def chart(self) -> Chart:
         """With each circle cut opposite its mean direction."""
-        return self.chart_around(np.angle(self.resultant) if self.space.angles.any() else np.zeros(1))
+        return self.chart_around(np.angle(self.resultant) if self.space.has_angles else np.zeros(1))
 
     def chart_around(self, middle: Array) -> Chart:
         space, images = self.space, self.mixture
@@ -97,7 +97,7 @@ class Density:
             np.where(space.angles, middle - np.pi, space.low),
             np.where(space.angles, middle + np.pi, space.high),
         )
-        if space.angles.any():
+        if space.has_angles:
             images = replace(
                 images,
                 means=np.where(space.angles, middle[:, None] + wrap(images.means - middle[:, None]), images.means),

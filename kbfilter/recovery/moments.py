@@ -28,7 +28,7 @@ def expect(density: Density, function: Callable[[Array, Array], Array], count: i
 def mean(density: Density) -> Array:
     space = density.space
     linear = expect(density, lambda points, _: points) if space.is_bounded else density.mixture.mean()
-    return np.where(space.angles, np.angle(density.resultant), linear) if space.angles.any() else linear
+    return np.where(space.angles, np.angle(density.resultant), linear) if space.has_angles else linear
 
 
 def covariance(density: Density) -> Array:

@@ -60,7 +60,7 @@ def encode(root: Any, classes: Iterable[type], code: Mapping[str, Any]) -> xr.Da
 def decode(dataset: xr.Dataset, classes: Iterable[type], code: Mapping[str, Any]) -> Any:
     if checksum(dataset) != dataset.attrs["checksum"]:
         raise ValueError("its checksum is wrong")
-    allowed, tree = ({kind.__name__: kind for kind in classes}, json.loads(dataset["tree"].to_numpy().tobytes()))
+    allowed, tree = {kind.__name__: kind for kind in classes}, json.loads(dataset["tree"].to_numpy().tobytes())
     built: list[Any] = []
 
     def visit(value: Any) -> Any:

@@ -36,7 +36,7 @@ class Analogues:
     @classmethod
     def fit(cls, examples: Examples, neighbours: int, most: int | None = None) -> "Analogues":
         examples.require_transitions(examples.arrivals)
-        later, size = (examples.arrivals[scattered(len(examples.arrivals), most or MOST_ATOMS)], examples.space.size)
+        later, size = examples.arrivals[scattered(len(examples.arrivals), most or MOST_ATOMS)], examples.space.size
         states, controls = examples.states, examples.drives(later)
         metric = np.r_[np.ones(size), MEMORY_WEIGHT / (states[later, size:].std(0) + 1e-9)]
         atoms, before, drives = (

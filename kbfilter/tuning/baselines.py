@@ -66,7 +66,7 @@ class KalmanDecoder:
             if elapsed == np.inf:
                 mean, covariance = self.mean, self.covariance
             else:
-                mean, covariance = (advance @ mean + pushes[t], advance @ covariance @ advance.T + self.motion_noise)
+                mean, covariance = advance @ mean + pushes[t], advance @ covariance @ advance.T + self.motion_noise
             covariance = np.linalg.solve(np.eye(size) + covariance @ information[t], covariance)
             mean = mean + covariance @ (evidence[t] - information[t] @ mean)
             means[t, 0], covariances[t, 0] = mean, covariance

@@ -44,17 +44,14 @@ class Builder:
 
     @cached_property
     def sources(self) -> Array:
-        examples, usable = self.examples, self.examples.known
-        if self.settings.motion is None:
-            usable = examples.arrivals[np.isfinite(examples.rows.controls[examples.arrivals]).all(1)] - 1
-            examples.require_transitions(usable)
+        usable = self.examples.driven_arrivals() - 1 if self.settings.motion is None else self.examples.known
         return np.asarray(usable[scattered(len(usable), self.most_atoms)])
 
     @cached_property
     def readings(self) -> tuple[Array, Array]:
         """The useful channels, and each atom's reading on them. A gap is filled from the nearest state."""
         examples = self.examples
-        states, known = (examples.states[examples.known], examples.rows.observations[examples.known].astype(float))
+        states, known = examples.states[examples.known], examples.rows.observations[examples.known].astype(float)
         channels = useful_channels(known.T)
         values = examples.rows.observations[self.sources][:, channels].astype(float)
         for column, channel in zip(values.T, channels, strict=True):
@@ -104,7 +101,7 @@ class Builder:
     def _transition(self, atoms: TrainingAtoms, rule: PublishedRule) -> Transition:
         motion, examples, later = self.settings.motion, self.examples, self.sources + 1
         if isinstance(motion, GivenMotion):
-            has_closed_form = motion.covariance is not None and not examples.space.angles.any()
+            has_closed_form = motion.covariance is not None and not examples.space.has_angles
             return ModelSumRule(atoms, motion) if has_closed_form else HerdedSumRule(atoms, motion, self.settings.seed)
         assert rule.state_bandwidth
         drives, joint = examples.drives(later), atoms.features

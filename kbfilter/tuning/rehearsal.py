@@ -22,7 +22,7 @@ def rehearse(examples: Examples, motion: GivenMotion) -> Examples:
     for block in range(BLOCKS):
         own = examples.known[examples.folds[examples.known] == block % FOLDS]
         own = own if len(own) else examples.known
-        tree, point = (KDTree(lift(examples.states[own].T, space.angles).T), examples.states[rng.choice(own), :, None])
+        tree, point = KDTree(lift(examples.states[own].T, space.angles).T), examples.states[rng.choice(own), :, None]
         for row in range(block * LENGTH, (block + 1) * LENGTH):
             point = space.fold(motion.move(point, controls[row], 1.0, row)[0].T).T
             visited.append(own[tree.query(lift(point, space.angles)[:, 0])[1]])

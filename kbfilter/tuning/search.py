@@ -100,7 +100,7 @@ def _analogues(workshop: Workshop, rivals: Sequence[Trial]) -> tuple[list[Trial]
 def _with_memory(workshop: Workshop, rivals: Sequence[Trial], power: float) -> Trial:
     settings, clues = workshop.settings, workshop.clues
     is_learned = settings.motion is None and settings.sensor is None
-    controlled, can_whiten = (clues.controls_reach_sensor and is_learned, clues.persistence.any() and is_learned)
+    controlled, can_whiten = clues.controls_reach_sensor and is_learned, clues.persistence.any() and is_learned
     memory = settings.memory or ()
     if settings.memory is None and is_learned and (clues.velocity_matters or can_whiten):
         memory = max(MEMORIES, key=lambda memory: _motion_score(workshop, memory, controlled))

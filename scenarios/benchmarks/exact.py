@@ -25,7 +25,7 @@ def steps(system: System, track: Track, particles: int) -> Iterator[Step]:
     rng = np.random.default_rng(0)
     truth, readings = track.states.to_numpy(), track.observations.to_numpy()
     controls = np.zeros((len(truth), 0)) if track.controls is None else track.controls.to_numpy()
-    noise, cloud = (np.broadcast_to(system.noise, truth.shape[1]), system.simulate(particles, rng).states.to_numpy())
+    noise, cloud = np.broadcast_to(system.noise, truth.shape[1]), system.simulate(particles, rng).states.to_numpy()
     for state, reading, control in zip(truth, readings, controls, strict=True):
         centres = system.drift(cloud, control)
         cloud = rng.normal(centres, noise)
@@ -47,7 +47,7 @@ def exact_filter(system: System, track: Track, particles: int = 10_000) -> tuple
 
 def exact_smoother(system: System, track: Track, particles: int = 20_000, paths: int = 100) -> np.ndarray:
     """The smoothed means, by reweighting backwards with the true transition density."""
-    forward, rng, noise = (list(steps(system, track, particles)), np.random.default_rng(1), np.asarray(system.noise))
+    forward, rng, noise = list(steps(system, track, particles)), np.random.default_rng(1), np.asarray(system.noise)
     weights, means = forward[-1].weights, [forward[-1].weights @ forward[-1].cloud]
     for before, after in zip(forward[-2::-1], forward[:0:-1], strict=True):
         later = after.cloud[resampled(weights, paths, rng)]

@@ -25,7 +25,7 @@ def dense_rule(train: simulators.Track, rule: Any) -> Peer:
     def gram(a: np.ndarray, b: np.ndarray, widths: np.ndarray) -> np.ndarray:
         return np.exp(-cdist(a / widths, b / widths, "sqeuclidean"))
 
-    widths, reading_widths = (rule.state_bandwidth * states.std(0), rule.observation_bandwidth * readings.std(0))
+    widths, reading_widths = rule.state_bandwidth * states.std(0), rule.observation_bandwidth * readings.std(0)
     atoms, seen, eye = states[:-1], readings[:-1], np.eye(len(states) - 1)
     of_states, of_readings = gram(atoms, atoms, widths), gram(seen, seen, reading_widths)
     inverse = np.linalg.inv(of_states + len(atoms) * rule.state_ridge * eye)

@@ -23,7 +23,7 @@ def gaussian_process(inputs: np.ndarray, targets: np.ndarray) -> tuple[Callable[
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
     order = np.random.default_rng(0).permutation(len(inputs))
-    centre, scale, level, spread = (inputs.mean(0), inputs.std(0) + 1e-9, targets.mean(0), targets.std(0) + 1e-9)
+    centre, scale, level, spread = inputs.mean(0), inputs.std(0) + 1e-9, targets.mean(0), targets.std(0) + 1e-9
     a, b = ((inputs - centre) / scale)[order], ((targets - level) / spread)[order]
     kernel = kernels.ConstantKernel() * kernels.RBF(np.ones(a.shape[1])) + kernels.WhiteKernel(0.1)
     with warnings.catch_warnings(action="ignore"):
@@ -108,7 +108,7 @@ def recurrent(train: list[Track], members: int = 3, width: int = 64, components:
     starts, nets = np.flatnonzero(owner[:-window] == owner[window:]), []
     for seed in range(members):
         torch.manual_seed(seed)
-        rng, held = (np.random.default_rng(seed), (np.arange(len(states)) * 21 // len(states)) % 7 == 2 * seed + 1)
+        rng, held = np.random.default_rng(seed), (np.arange(len(states)) * 21 // len(states)) % 7 == 2 * seed + 1
         check, free = (starts[side[starts] & side[starts + window - 1]] for side in (held, ~held))
         check = check[:: max(1, len(check) // 48), None] + np.arange(window)
         head = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, components * (1 + size) ** 2))

@@ -118,7 +118,7 @@ def series(folders: list[Path]) -> Iterator[str]:
         (train, *_), (test, *_) = (problems.read(folder / f"{part}.csv") for part in ("train", "test"))
         if train.states.shape[1]:
             continue
-        model, values = (kb.KernelBayesFilter(rng=0).fit(observations=train.observations), test.observations.to_numpy())
+        model, values = kb.KernelBayesFilter(rng=0).fit(observations=train.observations), test.observations.to_numpy()
         tracker, errors, covered = model.start(), [], []
         tracker.extend(train.observations.to_numpy()[-50:])  # the test rows follow on from these
         for t in range(len(values) - 20):
