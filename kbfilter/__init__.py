@@ -5,37 +5,37 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kbfilter import plots, simulators
-    from kbfilter.core.conditional import ConditionalEmbedding, KernelBayesRule, sum_rule
-    from kbfilter.core.embedding import Embedding
     from kbfilter.core.errors import InputError
-    from kbfilter.core.features import LowRankFeatures
-    from kbfilter.core.kernels import GaussianKernel, LaplaceKernel, MaternKernel
-    from kbfilter.estimator import KernelBayesFilter
-    from kbfilter.learning.given import GaussianModel, Likelihood, Simulator
-    from kbfilter.loading import load
-    from kbfilter.posterior import Posterior
-    from kbfilter.recovering import recover
-    from kbfilter.tables.reading import read_table
+    from kbfilter.embeddings.conditional import ConditionalEmbedding, KernelBayesRule, sum_rule
+    from kbfilter.embeddings.embedding import Embedding
+    from kbfilter.embeddings.features import LowRankFeatures
+    from kbfilter.embeddings.kernels import GaussianKernel, LaplaceKernel, MaternKernel
+    from kbfilter.estimator.loading import load
+    from kbfilter.estimator.model import KernelBayesFilter
+    from kbfilter.io.tables.reading import read_table
+    from kbfilter.models.given import GaussianModel, Likelihood, Simulator
+    from kbfilter.posterior.eager import Posterior
+    from kbfilter.posterior.recover import recover
+    from kbfilter.selection.settings import PublishedRule
     from kbfilter.tracker import Tracker
-    from kbfilter.tuning.settings import PublishedRule
 
 __version__ = "0.1.0"
 
 # Each name loads on first use, so that `import kbfilter` and `kbfilter --help` stay quick.
 _HOMES = {
-    "core.conditional": "ConditionalEmbedding KernelBayesRule sum_rule",
-    "core.embedding": "Embedding",
+    "embeddings.conditional": "ConditionalEmbedding KernelBayesRule sum_rule",
+    "embeddings.embedding": "Embedding",
     "core.errors": "InputError",
-    "core.features": "LowRankFeatures",
-    "core.kernels": "GaussianKernel LaplaceKernel MaternKernel",
-    "estimator": "KernelBayesFilter",
-    "learning.given": "GaussianModel Likelihood Simulator",
-    "loading": "load",
-    "posterior": "Posterior",
-    "recovering": "recover",
-    "tables.reading": "read_table",
+    "embeddings.features": "LowRankFeatures",
+    "embeddings.kernels": "GaussianKernel LaplaceKernel MaternKernel",
+    "estimator.model": "KernelBayesFilter",
+    "models.given": "GaussianModel Likelihood Simulator",
+    "estimator.loading": "load",
+    "posterior.eager": "Posterior",
+    "posterior.recover": "recover",
+    "io.tables.reading": "read_table",
     "tracker": "Tracker",
-    "tuning.settings": "PublishedRule",
+    "selection.settings": "PublishedRule",
 }
 
 __all__ = [

@@ -10,7 +10,7 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from kbfilter.core.arrays import Array
-from kbfilter.core.space import TURN, wrap
+from kbfilter.embeddings.space import TURN, wrap
 
 SETTLING = 200
 

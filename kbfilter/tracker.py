@@ -7,22 +7,22 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from kbfilter import saving
 from kbfilter.core.arrays import blocks
-from kbfilter.core.belief import Rows
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.core.threads import one_thread
-from kbfilter.fitted import Fitted
-from kbfilter.inference.forecasting import forecast_observations, forecast_states
-from kbfilter.labels.arguments import as_count
-from kbfilter.labels.clock import Moment, Ticks, following, kind_of
-from kbfilter.labels.frame import Frame
-from kbfilter.labels.sequences import Run, Table, read_batch, read_row
-from kbfilter.posterior import Posterior
+from kbfilter.data.arguments import as_count
+from kbfilter.data.clock import Moment, Ticks, following, kind_of
+from kbfilter.data.fitted import Fitted
+from kbfilter.data.frame import Frame
+from kbfilter.data.sequences import Run, Table, read_batch, read_row
+from kbfilter.embeddings.belief import Rows
+from kbfilter.filters.forecasting import forecast_observations, forecast_states
+from kbfilter.io import models as saving
+from kbfilter.io.files import PathLike
+from kbfilter.posterior.eager import Posterior
 from kbfilter.recovery.estimate import Estimate
 from kbfilter.recovery.series import Series, lightened
-from kbfilter.storage.files import PathLike
 
 CHUNK = 1024
 RECENT = 4  # enough dates to recognise a calendar

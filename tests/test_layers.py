@@ -8,18 +8,16 @@ import kbfilter
 PACKAGE = Path(kbfilter.__file__).parent
 LAYERS = [
     {"core"},
-    {"learning", "simulators"},
-    {"transitions", "updates", "recovery"},
-    {"inference"},
-    {"tuning"},
-    {"labels"},
-    {"storage"},
-    {"fitted", "tables"},
-    {"saving", "plots"},
-    {"posterior"},
-    {"recovering", "tracker", "lazy", "evaluation"},
+    {"embeddings"},
+    {"regression", "simulators"},
+    {"models", "recovery"},
+    {"filters"},
+    {"selection"},
+    {"data"},
+    {"io", "plots"},
+    {"posterior", "evaluation"},
+    {"tracker"},
     {"estimator"},
-    {"loading"},
     {"cli"},
     {"__main__"},
 ]
@@ -52,7 +50,7 @@ def test_imports_point_down():
 
 def test_labelled_arrays_stop_at_the_boundary():
     for owner, path in sources():
-        if HEIGHT[owner] < HEIGHT["labels"] and owner != "simulators":
+        if HEIGHT[owner] < HEIGHT["data"] and owner != "simulators":
             assert not {name.split(".")[0] for name in imports(path)} & {"pandas", "xarray"}, path
 
 

@@ -15,15 +15,15 @@ from kbfilter import simulators
 from kbfilter.cli import inputs, live, pieces
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
-from kbfilter.estimator import KernelBayesFilter
-from kbfilter.labels.arguments import as_count, as_probability
-from kbfilter.labels.sequences import read_batch
-from kbfilter.posterior import Posterior
-from kbfilter.storage import files
-from kbfilter.storage.flat import flat_table
-from kbfilter.tables import roles
-from kbfilter.tables.reading import open_sheet
-from kbfilter.tables.sheet import Notation
+from kbfilter.data.arguments import as_count, as_probability
+from kbfilter.data.sequences import read_batch
+from kbfilter.estimator.model import KernelBayesFilter
+from kbfilter.io import files
+from kbfilter.io.flat import flat_table
+from kbfilter.io.tables import roles
+from kbfilter.io.tables.reading import open_sheet
+from kbfilter.io.tables.sheet import Notation
+from kbfilter.posterior.eager import Posterior
 
 PICTURES = (".png", ".svg", ".pdf")
 

@@ -10,14 +10,14 @@ import pandas as pd
 
 from kbfilter.cli.parser import DEFAULT_PATTERNS
 from kbfilter.core.errors import InputError
-from kbfilter.labels.columns import Columns, spelling_free
-from kbfilter.labels.schema import Schema
-from kbfilter.loading import load
-from kbfilter.storage import files
-from kbfilter.tables import roles
-from kbfilter.tables.reading import open_sheet
-from kbfilter.tables.roles import TableRun
-from kbfilter.tables.sheet import Notation, Sheet
+from kbfilter.data.columns import Columns, spelling_free
+from kbfilter.data.schema import Schema
+from kbfilter.estimator.loading import load
+from kbfilter.io import files
+from kbfilter.io.tables import roles
+from kbfilter.io.tables.reading import open_sheet
+from kbfilter.io.tables.roles import TableRun
+from kbfilter.io.tables.sheet import Notation, Sheet
 
 
 def notation(options: Namespace) -> Notation:

@@ -11,9 +11,9 @@ import pandas as pd
 from kbfilter.cli import inputs
 from kbfilter.cli.pieces import Job
 from kbfilter.core.errors import InputError
-from kbfilter.storage.flat import flat_table
-from kbfilter.tables.sheet import NUMBER, Sheet
-from kbfilter.tables.text import find_separator, named
+from kbfilter.io.flat import flat_table
+from kbfilter.io.tables.sheet import NUMBER, Sheet
+from kbfilter.io.tables.text import find_separator, named
 from kbfilter.tracker import Tracker
 
 SOURCE = "standard input"

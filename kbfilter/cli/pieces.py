@@ -17,14 +17,15 @@ import pandas as pd
 import xarray as xr
 from tqdm import tqdm
 
-from kbfilter import __version__, saving
+from kbfilter import __version__
 from kbfilter.core.arrays import Array
 from kbfilter.core.threads import one_thread
-from kbfilter.estimator import KernelBayesFilter
-from kbfilter.loading import load
-from kbfilter.posterior import Posterior
-from kbfilter.storage import files, objects, results
-from kbfilter.tables.roles import TableRun
+from kbfilter.estimator.loading import load
+from kbfilter.estimator.model import KernelBayesFilter
+from kbfilter.io import files, objects, results
+from kbfilter.io import models as saving
+from kbfilter.io.tables.roles import TableRun
+from kbfilter.posterior.eager import Posterior
 
 PIECE_ROWS = 8192
 

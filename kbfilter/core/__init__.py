@@ -1,1 +1,1 @@
-"""Kernels, embeddings, mixtures and state spaces, on plain arrays."""
+"""What every layer leans on: array helpers, errors, limits, caches and threads."""

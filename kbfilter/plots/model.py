@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from kbfilter.core.arrays import Array, scattered
-from kbfilter.core.belief import Belief
-from kbfilter.fitted import Fitted
-from kbfilter.labels.schema import Role
-from kbfilter.labels.sequences import read_batch
+from kbfilter.data.fitted import Fitted
+from kbfilter.data.schema import Role
+from kbfilter.data.sequences import read_batch
+from kbfilter.embeddings.belief import Belief
 from kbfilter.plots.style import BLUE, GREY, axes_or_new, legend_above, plain
 
 MOST_DATA, MOST_DRAWS = 3000, 500

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from kbfilter.plots.scores import calibration, pit
 
 if TYPE_CHECKING:
-    from kbfilter.posterior import Posterior
+    from kbfilter.posterior.eager import Posterior
 
 MOST_PANELS = 6
 REPORT_STEPS = 600

@@ -12,12 +12,12 @@ from matplotlib.patches import Rectangle
 
 from kbfilter.core.arrays import Array, evenly
 from kbfilter.core.errors import InputError
-from kbfilter.core.space import TURN
-from kbfilter.labels.arguments import as_path
+from kbfilter.data.arguments import as_path
+from kbfilter.embeddings.space import TURN
 from kbfilter.plots.style import BLUE, GREY, ORANGE, SHADES, VERMILION, axes_or_new, grid_or_new, legend_above, plain
 
 if TYPE_CHECKING:
-    from kbfilter.posterior import Posterior
+    from kbfilter.posterior.eager import Posterior
 
 MOST_STEPS = 1000
 State = str | int

@@ -4,8 +4,8 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from kbfilter.core.arrays import Array, blocks
-from kbfilter.core.mixture import Mixture, sobol
-from kbfilter.core.space import TURN, Space, wrap
+from kbfilter.embeddings.mixture import Mixture, sobol
+from kbfilter.embeddings.space import TURN, Space, wrap
 from kbfilter.recovery.density import Chart, Density
 
 GENZ_POINTS = 64

@@ -7,10 +7,10 @@ import numpy as np
 from scipy.special import ndtr
 
 from kbfilter.core.arrays import Array, systematic_indices
-from kbfilter.core.belief import Grain
-from kbfilter.core.mixture import Mixture
-from kbfilter.core.pooling import pool_atoms
-from kbfilter.core.space import TURN, Space, wrap
+from kbfilter.embeddings.belief import Grain
+from kbfilter.embeddings.mixture import Mixture
+from kbfilter.embeddings.pooling import pool_atoms
+from kbfilter.embeddings.space import TURN, Space, wrap
 from kbfilter.recovery.repair import repair
 
 FINEST = 1e-7  # single precision resolves no less

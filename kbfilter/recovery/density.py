@@ -12,8 +12,8 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from kbfilter.core.arrays import Array, blocks, pad_to
-from kbfilter.core.mixture import Mixture, blend, sobol
-from kbfilter.core.space import TURN, Space, wrap
+from kbfilter.embeddings.mixture import Mixture, blend, sobol
+from kbfilter.embeddings.space import TURN, Space, wrap
 
 NEGLIGIBLE = 1e-8
 FEW_CELLS = 50_000

@@ -8,9 +8,9 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from kbfilter.core.arrays import Array, effective_count, pad_to, scattered
-from kbfilter.core.belief import RESTART
-from kbfilter.core.mixture import Mixture, blend, chain
-from kbfilter.core.space import Space, lift
+from kbfilter.embeddings.belief import RESTART
+from kbfilter.embeddings.mixture import Mixture, blend, chain
+from kbfilter.embeddings.space import Space, lift
 from kbfilter.recovery.cloud import Cloud, thin
 
 WIDTHS = np.array([0.5, 0.75, 1.0, 1.4, 2.0, 4.0])

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from kbfilter.core.arrays import Array
-from kbfilter.core.mixture import Mixture
+from kbfilter.embeddings.mixture import Mixture
 from kbfilter.recovery.density import Density
 
 POINTS = 512

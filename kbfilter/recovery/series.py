@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from kbfilter.core.arrays import Array
-from kbfilter.core.mixture import chain
-from kbfilter.core.space import Space
+from kbfilter.embeddings.mixture import chain
+from kbfilter.embeddings.space import Space
 from kbfilter.recovery import moments
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import Estimate, Pending, Stored, joined

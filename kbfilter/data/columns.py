@@ -1,0 +1,123 @@
+"""What the model knows about one role's columns: their names, units, scales and sentinels."""
+
+import json
+import unicodedata
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from kbfilter.core.arrays import Array
+from kbfilter.core.errors import InputError
+from kbfilter.data.sequences import Run, Table
+
+Missing = float | Sequence[float] | Mapping[str, float | Sequence[float]] | None
+PREFIXES = {"states": "x", "observations": "y", "controls": "u"}
+
+
+@dataclass(frozen=True)
+class Columns:
+    role: str
+    names: tuple[str, ...]
+    is_named: bool  # False where the names were made up, so that columns go by position
+    units: tuple[str, ...]
+    attrs: str  # JSON
+    sentinels: tuple[tuple[float, ...], ...]
+
+    @classmethod
+    def of(cls, table: Table, role: str, missing: Missing = None) -> "Columns":
+        """A plain list in `missing` is for the observations; a mapping names any columns."""
+        size = table.values.shape[1]
+        names = table.names or tuple(f"{PREFIXES[role]}{k}" for k in range(size))
+        everywhere = () if missing is None or role != "observations" else missing
+        by_name = missing if isinstance(missing, Mapping) else dict.fromkeys(names, everywhere)
+        sentinels = tuple(tuple(np.ravel(np.asarray(by_name.get(name, ()), float)).tolist()) for name in names)
+        attrs = json.dumps({str(key): value for key, value in table.attrs.items()}, default=_plain)
+        return cls(role, names, table.names is not None, table.units or ("",) * size, attrs, sentinels)
+
+    @classmethod
+    def numbered(cls, size: int, role: str) -> "Columns":
+        return cls.of(Table(np.zeros((0, size))), role)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def read(self, run: Run) -> Array:
+        """This role's values in a run (row, column), in the model's order."""
+        table = run.tables.get(self.role)
+        if table is None:
+            if self.names:
+                raise InputError(f"the model was trained with {self.role} ({some_of(self.names)}); pass them too")
+            return np.zeros((len(run), 0))
+        return self.values(table, run)
+
+    def values(self, table: Table, run: Run | None = None) -> Array:
+        if not table.values.size and table.names is None and not len(table.values):
+            return np.zeros((0, len(self)))
+        order = self._order(table, "" if run is None or run.label is None else f" in sequence {run.label}")
+        for column, reason in table.unreadable.items():
+            if column in order:
+                raise InputError(reason)
+        values = table.values.take(order, 1)
+        for column, sentinels in enumerate(self.sentinels):
+            if sentinels:
+                # In single precision too, as a logger may have stored it.
+                rounded = np.array(sentinels, np.float32).tolist()
+                values[np.isin(values[:, column], [*sentinels, *rounded]), column] = np.nan
+        if np.count_nonzero(np.isinf(values)):
+            row, column = np.argwhere(np.isinf(values))[0]
+            place = run.place(row) if run else f"row {row}"
+            raise InputError(
+                f"the {self.role} are infinite in {place}, column {self.names[column]}; use NaN for missing"
+            )
+        return values
+
+    def position(self, key: Hashable, setting: str) -> int:
+        if isinstance(key, int | np.integer) and -len(self) <= key < len(self):
+            return int(key) % len(self)
+        if (found := find_name(str(key), self.names)) is None:
+            raise InputError(f"{setting} names {key!r}, which is not one of the {self.role} ({some_of(self.names)})")
+        return found
+
+    def select(self, positions: Array) -> "Columns":
+        names, units = (tuple(part[k] for k in positions) for part in (self.names, self.units))
+        return replace(self, names=names, units=units, sentinels=tuple(self.sentinels[k] for k in positions))
+
+    def _order(self, table: Table, where: str) -> list[int]:
+        rows, width = table.values.shape
+        if table.names is None or not (self.is_named or set(self.names) <= set(table.names)) or not self.names:
+            if width != len(self):
+                if not self.names:
+                    raise InputError(f"the model was trained without {self.role}, so it cannot use them")
+                raise InputError(f"expected {self.role} of shape (time, {len(self)}){where}, got {(rows, width)}")
+            return list(range(width))
+        found = [find_name(name, table.names) for name in self.names]
+        if absent := [name for name, position in zip(self.names, found, strict=True) if position is None]:
+            raise InputError(f"the {self.role}{where} lack {some_of(absent)}; they have {some_of(table.names)}")
+        order = [position for position in found if position is not None]
+        for name, ours, position in zip(self.names, self.units, order, strict=True):
+            if table.units and ours and table.units[position] not in ("", ours):
+                raise InputError(f"{name} is in {table.units[position]}, but the model was trained on {ours}")
+        return order
+
+
+def spelling_free(text: str) -> str:
+    """The same for names that differ only in letter case, Unicode form, or spaces against underscores."""
+    return unicodedata.normalize("NFKC", text).casefold().strip().replace(" ", "_")
+
+
+def find_name(name: str, names: Sequence[str]) -> int | None:
+    """Exactly, or else in any spelling if that is unambiguous."""
+    if name in names:
+        return names.index(name)
+    alike = [k for k, other in enumerate(names) if spelling_free(other) == spelling_free(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)

@@ -1,0 +1,41 @@
+"""Everything needed to bring a user's rows into standard units. Input is checked here, and only here."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kbfilter.core.arrays import Array
+from kbfilter.data.clock import Clock, Ticks
+from kbfilter.data.columns import Columns
+from kbfilter.data.sequences import Run
+from kbfilter.embeddings.belief import Rows
+from kbfilter.embeddings.space import Space
+
+FARTHEST = 1e9  # spreads; keeps single precision finite
+
+
+@dataclass(frozen=True)
+class Role:
+    columns: Columns
+    space: Space
+
+    def read(self, run: Run) -> Array:
+        values = self.columns.read(run)
+        return self.standardise(values) if values.size else values
+
+    def standardise(self, values: Array) -> Array:
+        standard = self.space.standardise(values)
+        return self.space.wrapped(standard).clip(-FARTHEST, FARTHEST)
+
+
+@dataclass(frozen=True)
+class Schema:
+    states: Role
+    observations: Role
+    controls: Role
+    clock: Clock
+
+    def rows(self, run: Run, ticks: Ticks, first_number: int = 0) -> Rows:
+        observations = ticks.spread(self.observations.read(run).astype(np.float32))
+        controls = ticks.spread(self.controls.read(run).astype(np.float32))
+        return Rows(observations, controls, ticks.elapsed, np.arange(first_number, first_number + len(controls)))

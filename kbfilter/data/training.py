@@ -1,0 +1,176 @@
+"""From the user's training runs to a schema and clean examples, with an account of what was set aside."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kbfilter.core.arrays import Array
+from kbfilter.core.errors import InputError
+from kbfilter.core.limits import require_within
+from kbfilter.data.clock import Clock, Ticks
+from kbfilter.data.columns import Columns, Missing
+from kbfilter.data.schema import Role, Schema
+from kbfilter.data.sequences import Run
+from kbfilter.embeddings.belief import Rows
+from kbfilter.embeddings.space import Space
+from kbfilter.models.examples import Examples
+
+LEAST_ROWS = 8
+WILDNESS = {"states": 3, "observations": 5, "controls": 100}  # widths beyond the middle 98% of a column
+SIZE_LIMITS = {"states": "state coordinates", "observations": "observation channels", "controls": "controls"}
+
+Periods = Mapping[str | int, float] | None
+Bounds = Mapping[str | int, tuple[float | None, float | None]] | None
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What the user has said about the columns."""
+
+    periodic: Periods = None
+    bounds: Bounds = None
+    periodic_observations: Periods = None
+    missing: Missing = None
+    extra_controls: int = 0  # taken by a given transition, though absent from training
+    is_series: bool = False  # the observations stand in for the states
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How much of the training data `fit` could use."""
+
+    sequences: int
+    rows: int
+    rows_used: int
+    transitions: int
+    set_aside: dict[str, int]
+
+    def __str__(self) -> str:
+        aside = "".join(f"; {reason}: {count:,}" for reason, count in self.set_aside.items())
+        runs = f"{self.sequences:,} sequence" + "s" * (self.sequences != 1)
+        return f"{self.rows_used:,} of {self.rows:,} rows and {self.transitions:,} transitions in {runs}{aside}"
+
+
+def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True) -> tuple[Schema, Examples, Usage]:
+    total = sum(map(len, runs))
+    require_within("training rows", total)
+    runs = [run for run in runs if len(run)]
+    if total < LEAST_ROWS:
+        raise InputError(f"fitting needs at least {LEAST_ROWS} rows, with time first, and there are {total}")
+    columns = _columns(runs[0], declared)
+    values = {role: np.concatenate([known.read(run) for run in runs]) for role, known in columns.items()}
+    periods = {
+        "states": _periods(columns["states"], declared.periodic, "periodic"),
+        "observations": _periods(columns["observations"], declared.periodic_observations, "periodic_observations"),
+        "controls": np.full(len(columns["controls"]), np.nan),
+    }
+    bounds = _bounds(columns["states"], declared.bounds, periods["states"])
+    set_aside = _clean(values, periods, bounds)
+    if (used := int(np.isfinite(values["states"][:, 0]).sum())) < LEAST_ROWS:
+        reasons = "".join(f"; {reason}: {count}" for reason, count in set_aside.items())
+        raise InputError(f"fitting needs at least {LEAST_ROWS} rows with a whole state, and there are {used}{reasons}")
+
+    spaces = {role: Space.around(values[role], periods[role], bounds if role == "states" else None) for role in values}
+    counts = _is_count(values["observations"]) & np.isnan(periods["observations"])
+    readings = spaces["observations"]
+    spaces["observations"] = replace(
+        readings, centre=readings.centre * ~counts, scale=np.where(counts, 1, readings.scale)
+    )
+    roles = {role: Role(columns[role], spaces[role]) for role in values}
+    clock = Clock.fit(runs) if ordered else Clock("rows", 1.0)
+    ticks = _joined([clock.ticks(run) for run in runs]) if ordered else Ticks(np.full(total, np.inf), np.arange(total))
+    states, observations, controls = (ticks.spread(roles[role].standardise(values[role])) for role in roles)
+    rows = Rows(observations.astype(np.float32), controls.astype(np.float32), ticks.elapsed, np.arange(len(states)))
+    if extra := declared.extra_controls * (not controls.shape[1]):
+        roles["controls"] = Role(Columns.numbered(extra, "controls"), Space.around(np.zeros((1, extra))))
+        rows = replace(rows, controls=np.full((len(rows), extra), np.nan, np.float32))
+    examples = Examples(states, rows, spaces["states"], spaces["observations"], counts)
+    usage = Usage(len(runs), total, used, len(examples.arrivals), set_aside)
+    return Schema(roles["states"], roles["observations"], roles["controls"], clock), examples, usage
+
+
+def _columns(run: Run, declared: Declared) -> dict[str, Columns]:
+    columns = {}
+    for role, limit in SIZE_LIMITS.items():
+        table = run.tables.get(role)
+        require_within(limit, table.values.shape[1] if table else 0, "Time must be the first axis")
+        columns[role] = Columns.of(table, role, declared.missing) if table else Columns.numbered(0, role)
+        if role != "controls" and not len(columns[role]):
+            raise InputError(f"the {role} have no columns")
+    if declared.is_series:
+        columns["states"] = replace(columns["observations"], role="states")
+    for name in declared.missing if isinstance(declared.missing, Mapping) else ():
+        if not any(name in known.names for known in columns.values()):
+            raise InputError(f"missing names {name!r}, which is not a column")
+    return columns
+
+
+def _periods(columns: Columns, declared: Periods, setting: str) -> Array:
+    periods = np.full(len(columns), np.nan)
+    for key, period in (declared or {}).items():
+        if not 0 < period < np.inf:
+            raise InputError(f"the period of {key!r} must be a positive number, not {period}")
+        periods[columns.position(key, setting)] = period
+    return periods
+
+
+def _bounds(columns: Columns, declared: Bounds, periods: Array) -> Array:
+    bounds = np.tile([-np.inf, np.inf], (len(columns), 1))
+    for key, ends in (declared or {}).items():
+        position = columns.position(key, "bounds")
+        if is_pair := np.array(ends, object).shape == (2,):
+            bounds[position] = [-np.inf if ends[0] is None else ends[0], np.inf if ends[1] is None else ends[1]]
+        if not (is_pair and bounds[position, 0] < bounds[position, 1]):
+            raise InputError(f"the bounds of {key!r} must be (low, high) with low < high, not {ends}")
+        if np.isfinite(periods[position]):
+            raise InputError(f"{key!r} cannot be both periodic and bounded")
+    return bounds
+
+
+def declared_space(points: Array, columns: Columns, periodic: Periods, bounds: Bounds) -> Space:
+    periods = _periods(columns, periodic, "periodic")
+    return Space.around(points, periods, _bounds(columns, bounds, periods))
+
+
+def _clean(values: dict[str, Array], periods: dict[str, Array], bounds: Array) -> dict[str, int]:
+    """Blank what cannot be used, in place, and count it."""
+    states = values["states"]
+    is_incomplete = np.isnan(states).any(1)
+    is_outside = ((states < bounds[:, 0]) | (states > bounds[:, 1])).any(1) & ~is_incomplete
+    states[is_incomplete | is_outside] = np.nan
+    wild = {role: _is_wild(table, WILDNESS[role]) & np.isnan(periods[role]) for role, table in values.items()}
+    states[wild["states"].any(1)] = np.nan
+    for role in ("observations", "controls"):
+        values[role][wild[role]] = np.nan
+    counts = {
+        "rows with no whole state": is_incomplete.sum(),
+        "rows outside the bounds": is_outside.sum(),
+        "rows with a wild state": wild["states"].any(1).sum(),
+        "wild readings": wild["observations"].sum(),
+        "wild controls": wild["controls"].sum(),
+    }
+    return {reason: int(count) for reason, count in counts.items() if count}
+
+
+def _is_wild(table: Array, widths: float) -> Array:
+    wild = np.zeros(table.shape, bool)
+    for flags, column, is_count in zip(wild.T, table.T, _is_count(table), strict=True):
+        if len(known := np.sort(column[np.isfinite(column)])) >= LEAST_ROWS:
+            trimmed = 1 + len(known) // 100
+            low, high = known[trimmed], known[-1 - trimmed]
+            reach = widths * (high - low) + 100 * is_count
+            flags[:] = (reach > 0) & ((column < low - reach) | (column > high + reach))
+    return wild
+
+
+def _is_count(table: Array) -> Array:
+    is_whole = (np.isnan(table) | ((table >= 0) & (table == table.round()))).all(0)
+    return np.asarray(is_whole & ((table > 1e4).mean(0) < 0.01))
+
+
+def _joined(parts: Sequence[Ticks]) -> Ticks:
+    starts = np.cumsum([0, *(len(part.elapsed) for part in parts)])
+    require_within("rows in one call, counting those in gaps", starts[-1])
+    shown = [part.shown + start for part, start in zip(parts, starts, strict=False)]
+    return Ticks(np.concatenate([part.elapsed for part in parts]), np.concatenate(shown))

@@ -1,0 +1,1 @@
+"""Kernels, embeddings, mixtures and state spaces, on plain arrays."""

@@ -1,0 +1,1 @@
+"""The filter that users fit, run, save and load."""

@@ -1,0 +1,1 @@
+"""Scores of a fitted filter on rows that it has not learned from."""

@@ -1,0 +1,1 @@
+"""One module or small folder for each filter, behind one protocol."""

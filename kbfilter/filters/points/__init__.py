@@ -1,0 +1,1 @@
+"""Filters whose atoms are points, reweighted by a sensor density."""

@@ -1,0 +1,127 @@
+"""Atoms that travel with the motion model. It serves any state, at the cost of evaluating the model each step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, blocks, pad_to, rough_order, row_key, scattered, systematic_indices
+from kbfilter.embeddings.belief import RESTART, Belief, Grain
+from kbfilter.embeddings.space import Space, lift
+from kbfilter.models.motion import Motion
+
+SCOUT_SHARE = 16
+MOST_DOUBT = 0.3
+DOUBT_MEMORY = 0.8
+FAR = 1e6
+RETRACED_ATOMS = 160
+RETRACE_WIDTH = 0.6
+
+
+@dataclass(frozen=True)
+class MovingAtoms:
+    """The last sixteenth of the atoms are scouts, drawn afresh from the training states at every step.
+
+    Their weight is tiny while the belief explains the observations better than they do. When it does not,
+    their weight compounds from step to step until they take over, so a lost target is found again.
+    """
+
+    motion: Motion
+    space: Space
+    usual_states: Array  # (coordinate, example), in random order
+    count: int
+    seed: int
+    restart: float = RESTART
+
+    @classmethod
+    def around(cls, states: Array, motion: Motion, space: Space, count: int, seed: int) -> "MovingAtoms":
+        usual = np.random.default_rng(seed).permutation(states[scattered(len(states), 4096)])
+        return cls(motion, space, np.ascontiguousarray(usual.T, np.float32), count, seed)
+
+    @property
+    def grain(self) -> Grain:
+        spread = self.motion.step_spread[: self.space.size]
+        return Grain(0.03 * spread, spread, 1.0, 2048)
+
+    def start(self, prior: Belief | None = None) -> Belief:
+        points = self._scouts[:, : self.count].copy()
+        if prior is not None:
+            # The user's prior says nothing about memory, which comes from the training states.
+            chosen = systematic_indices(prior.weights, self._settled)
+            points[: len(prior.points), : self._settled] = prior.points[:, chosen]
+        return Belief(points, self._with_scouts(np.ones(self._settled, np.float32), self.restart))
+
+    def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
+        doubt = self.restart + DOUBT_MEMORY * float(belief.weights[self._settled :].sum())
+        return self.advance(belief, control, elapsed, row, min(doubt, MOST_DOUBT))
+
+    def advance(self, belief: Belief, control: Array, elapsed: float, row: int, doubt: float) -> Belief:
+        key, settled, size = row_key(self.seed, row), self._settled, self.space.size
+        # Resampling by the root of the weight keeps unlikely ideas alive; sorting spreads the draws evenly.
+        roots, order = np.sqrt(belief.weights), rough_order(belief.points[0])
+        parents = order.take(systematic_indices(roots.take(order), settled, (key >> 16 & 0xFFFF) / 0x10000))
+        points = np.empty((len(belief.points), self.count), np.float32)
+        points[:, :settled], importance = self.motion.move(belief.points.take(parents, 1), control, elapsed, key)
+        first = row * (self.count - settled) % self.usual_states.shape[1]
+        points[:, settled:] = self._scouts[:, first : first + self.count - settled]
+        if not self.space.is_flat:
+            points[:size] = self.space.fold(points[:size].T).T
+        # Motion that diverges through a long gap must not overflow.
+        points.clip(-FAR, FAR, out=points)
+        return Belief(points, self._with_scouts(roots.take(parents) * importance, doubt), parents)
+
+    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
+        """Kernel Bayes' rule backwards: an atom hands its weight to the parents of the atoms around it.
+
+        It needs no transition density, so it serves simulators and states with memory too.
+        """
+        assert predicted.parents is not None
+        settled, shares = self._settled, np.atleast_2d(later)
+        if later.ndim == 1 and np.count_nonzero(later) > RETRACED_ATOMS:
+            shares = np.bincount(systematic_indices(later, RETRACED_ATOMS), minlength=self.count)[None]
+        handed = np.zeros(shares.shape, np.float32)
+        for chosen, near in self._nearness(predicted.points, np.flatnonzero(shares.any(0))):
+            handed += (shares[:, chosen] / near.dot(predicted.weights)).astype(np.float32) @ near
+        handed *= predicted.weights
+        cells = predicted.parents + self.count * np.arange(len(shares))[:, None]
+        earlier = np.bincount(cells.ravel(), handed[:, :settled].ravel(), handed.size).reshape(handed.shape)
+        earlier += handed[:, settled:].sum(1, keepdims=True) * before.weights
+        return earlier.reshape(later.shape)
+
+    def _nearness(self, points: Array, chosen: Array) -> Iterator[tuple[Array, Array]]:
+        """A kernel (chosen, atom) a little narrower than one step's noise, in pieces that fit the cache."""
+        angles, widths = self._retrace_kernel
+        scaled = lift(points, angles) / widths
+        scaled -= scaled[:, chosen[len(chosen) // 2], None]
+        precision = np.float32 if abs(scaled[:, chosen]).max() < 200 else np.float64  # the squares below cancel
+        table: Array = np.concatenate([scaled, np.ones((2, self.count))], dtype=precision)
+        table[-1] = -0.5 * np.einsum("dn,dn->n", table[:-2], table[:-2])
+        partners = np.ascontiguousarray(table[:, chosen][[*range(len(scaled)), -1, -2]].T)
+        for some in blocks(len(chosen), self.count, cells=100_000):
+            exponents = partners[some] @ table
+            yield chosen[some], np.exp(exponents.clip(-40, 0, out=exponents), out=exponents)
+
+    @cached_property
+    def _retrace_kernel(self) -> tuple[Array, Array]:
+        spread = self.motion.step_spread
+        angles = pad_to(self.space.angles, len(spread), 0, False)
+        return angles, (RETRACE_WIDTH * np.r_[spread, spread[angles]][:, None]).astype(np.float32)
+
+    def without(self, fold: int) -> "MovingAtoms":
+        return replace(self, motion=self.motion.without(fold))
+
+    def _with_scouts(self, settled: Array, doubt: float) -> Array:
+        weights = np.empty(self.count, np.float32)
+        np.multiply(settled, (1 - doubt) / settled.sum(), out=weights[: self._settled])
+        weights[self._settled :] = doubt / (self.count - self._settled)
+        return weights
+
+    @cached_property
+    def _settled(self) -> int:
+        return self.count - self.count // SCOUT_SHARE
+
+    @cached_property
+    def _scouts(self) -> Array:
+        examples = self.usual_states.shape[1]
+        return np.asarray(self.usual_states.take(np.arange(examples + self.count) % examples, 1))

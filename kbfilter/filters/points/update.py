@@ -1,0 +1,67 @@
+"""Bayes' rule with a sensor density: multiply each atom's weight by its likelihood."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, blocks, systematic_indices
+from kbfilter.embeddings.belief import Belief
+from kbfilter.models.sensor import SensorBank
+
+DEEPEST = -50.0  # keeps single precision clear of underflow
+DRAWS = 2048
+
+
+Likelihood = tuple[Array, Array, float]
+"""Each atom's likelihood relative to the peak, tempered and plain, and the log of that peak."""
+
+
+@dataclass(frozen=True)
+class DensityUpdate:
+    sensor: SensorBank
+    power: float = 1.0  # below 1, it discounts errors that persist from row to row
+    atoms: Array | None = None  # the transition's fixed atoms, whose likelihoods are computed ahead
+    has_density = True
+
+    def prepare(self, observations: Array) -> list[tuple[Array, Likelihood | None]]:
+        if self.atoms is None:
+            return [(row, None) for row in observations]
+        count = self.atoms.shape[1]
+        parts = blocks(len(observations), count * observations.shape[1], cells=100_000)
+        ahead = (row for part in parts for row in self._likelihoods(self._responses, observations[part], count))
+        return list(zip(observations, ahead, strict=True))
+
+    def apply(self, belief: Belief, evidence: tuple[Array, Likelihood | None]) -> tuple[Belief, float]:
+        observation, likelihood = evidence
+        if likelihood is None or belief.points is not self.atoms:
+            responses = self.sensor.respond(belief.points)
+            (likelihood,) = self._likelihoods(responses, observation[None], len(belief.weights))
+        tempered, plain, log_peak = likelihood
+        total = belief.weights.dot(tempered)
+        weights = belief.weights * tempered
+        weights /= total
+        fit = total if self.power == 1 else belief.weights.dot(plain)
+        return Belief(belief.points, weights), log_peak + math.log(fit)
+
+    def observe(self, belief: Belief, rng: np.random.Generator) -> Belief:
+        points = belief.points[:, systematic_indices(belief.weights, DRAWS)]
+        return Belief(self.sensor.sample(points, rng), np.full(DRAWS, 1 / DRAWS))
+
+    def without(self, fold: int) -> "DensityUpdate":
+        return replace(self, sensor=self.sensor.without(fold))
+
+    @cached_property
+    def _responses(self) -> list[Any]:
+        assert self.atoms is not None
+        return self.sensor.respond(self.atoms)
+
+    def _likelihoods(self, responses: list[Any], observations: Array, atoms: int) -> list[Likelihood]:
+        logs = self.sensor.log_likelihood(responses, observations, atoms)
+        peaks = logs.max(1, keepdims=True)
+        logs -= peaks
+        plain = np.exp(logs.clip(DEEPEST, 0))
+        tempered = plain if self.power == 1 else np.exp((logs * self.power).clip(DEEPEST, 0))
+        return list(zip(tempered, plain, peaks[:, 0].tolist(), strict=True))

@@ -1,0 +1,1 @@
+"""The kernel Bayes filters as published, with signed weights on the training states."""

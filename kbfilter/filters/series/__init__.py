@@ -1,0 +1,1 @@
+"""Filters for a series with no true states."""

@@ -1,1 +1,0 @@
-"""Run transitions and updates over rows: filtering, smoothing, forecasting and mixing."""

@@ -1,0 +1,73 @@
+"""The variables that let a stored result be recovered again, in standard units beside the map to the user's."""
+
+import json
+from dataclasses import asdict
+
+import numpy as np
+import xarray as xr
+
+from kbfilter.data.columns import Columns
+from kbfilter.data.frame import Frame, with_zone
+from kbfilter.embeddings.mixture import Mixture
+from kbfilter.embeddings.space import Space
+from kbfilter.recovery.estimate import Stored
+
+DIAGNOSTICS = (
+    "observed_channels", "log_likelihood", "surprise", "outlier", "lost", "outside_training",
+    "effective_atoms", "repaired_mass",
+)  # fmt: skip
+SPACE = {
+    "centre": "state_centre",
+    "scale": "state_scale",
+    "angles": "state_is_angle",
+    "low": "state_low",
+    "high": "state_high",
+}
+
+
+def to_variables(stored: Stored, space: Space, frame: Frame) -> xr.Dataset:
+    mixture = stored.mixture
+    variables = {
+        "component_weight": frame.label(mixture.weights, "component"),
+        "component_mean": frame.label(mixture.means, "component", "state"),
+        "component_cov": frame.label(mixture.covariances, "component", "state", "state_other"),
+        "atom_weight": frame.label(stored.atom_weights, "atom"),
+        "atom_point": frame.label(stored.atoms, "state", "atom"),
+    }
+    dataset = xr.Dataset(variables).assign({name: ("state", getattr(space, part)) for part, name in SPACE.items()})
+    return dataset.assign_attrs(columns=json.dumps(asdict(frame.columns)))
+
+
+def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
+    dataset = with_zone(dataset)
+    steps = dataset["component_weight"].isel(component=0, drop=True)
+
+    def flat(name: str) -> np.ndarray:
+        values = dataset[name].transpose(*steps.dims, ...).to_numpy()
+        return values.reshape(steps.size, *values.shape[steps.ndim :])
+
+    mixture = Mixture(flat("component_weight"), flat("component_mean"), flat("component_cov")).trimmed()
+    space = Space(**{part: dataset[name].to_numpy() for part, name in SPACE.items()})
+    is_valid = (
+        np.allclose(mixture.weights.sum(1), 1) and np.isfinite(mixture.means).all() and np.isfinite(mixture.roots).all()
+    )
+    if not (is_valid and (space.scale > 0).all() and np.isfinite(space.centre + space.scale).all()):
+        raise ValueError("its densities are not valid")
+    diagnostics = {name: flat(name) for name in DIAGNOSTICS if name in dataset}
+    described = json.loads(dataset.attrs["columns"])
+    lists = {name: tuple(described[name]) for name in ("names", "units", "sentinels")}
+    columns = Columns(**(described | lists))
+    return (
+        Stored(mixture, flat("atom_point"), flat("atom_weight"), diagnostics),
+        space,
+        Frame({}, columns).like(steps),
+    )
+
+
+def padded(dataset: xr.Dataset, component: int = 0, atom: int = 0) -> xr.Dataset:
+    """With weightless copies added up to these sizes, so that the pieces of one result have the same shape."""
+    for dim, size in (("component", component), ("atom", atom)):
+        if size > (present := dataset.sizes.get(dim, 0)):
+            dataset = dataset.isel({dim: np.arange(size).clip(max=present - 1)})
+            dataset[f"{dim}_weight"].values[..., present:] = 0
+    return dataset

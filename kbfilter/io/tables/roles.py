@@ -1,0 +1,74 @@
+"""Pick a table's columns by name or pattern, and cut it into runs."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy as np
+import pandas as pd
+
+from kbfilter.core.errors import InputError
+from kbfilter.data.columns import find_name, spelling_free
+from kbfilter.io.tables.sheet import Sheet
+
+
+@dataclass(frozen=True)
+class TableRun:
+    label: Hashable  # None where the table has no sequence column
+    frames: dict[str, pd.DataFrame]  # by role
+
+    def __len__(self) -> int:
+        return len(next(iter(self.frames.values())))
+
+
+def match(sheet: Sheet, patterns: Sequence[str], required: bool = True) -> list[str]:
+    """Each pattern is a name, a list with commas, or has * and ?. Letter case does not matter."""
+    found: list[str] = []
+    for given in patterns:
+        for pattern in [given] if find_name(given, sheet.names) is not None else map(str.strip, given.split(",")):
+            position = find_name(pattern, sheet.names)
+            alike = [name for name in sheet.names if fnmatchcase(spelling_free(name), spelling_free(pattern))]
+            if required and position is None and not alike:
+                shown = ", ".join(sheet.names[:12]) + ", ..." * (len(sheet.names) > 12)
+                raise InputError(f"{sheet.source} has no column {pattern!r}; it has {shown}")
+            found += alike if position is None else [sheet.names[position]]
+    return list(dict.fromkeys(found))
+
+
+def special(sheet: Sheet, given: str | None, default: str) -> str | None:
+    found = match(sheet, [given or default], required=given is not None)
+    if len(found) > 1:
+        raise InputError(f"{sheet.source} has more than one {default} column: {', '.join(found)}")
+    return found[0] if found else None
+
+
+def split(
+    sheet: Sheet, roles: Mapping[str, Mapping[str, str]], time: str | None, sequence: str | None
+) -> list[TableRun]:
+    """`roles` maps each role to {the model's name: the table's name}."""
+    if sheet.cells.empty:
+        raise InputError(f"{sheet.source} has a header but no rows")
+    if time is None:
+        sheet.require_no_gaps()
+    times = None if time is None else sheet.times(time)
+    values = {
+        role: np.column_stack([sheet.numbers(theirs).to_numpy() for theirs in names.values()])
+        for role, names in roles.items()
+        if names
+    }
+    groups = (
+        {None: slice(None)} if sequence is None else sheet.cells.groupby(sheet.labels(sequence), sort=False).indices
+    )
+    runs = []
+    for label, rows in groups.items():
+        own = None if times is None else times.iloc[rows]
+        if own is not None and not (is_later := own.to_numpy()[1:] > own.to_numpy()[:-1]).all():
+            row = int(is_later.argmin()) + 1
+            raise InputError(
+                f"{sheet.source}, line {own.index[row]}: time {own.iloc[row]} does not come after {own.iloc[row - 1]}; "
+                "sort the rows, drop repeats, or mark separate runs in a sequence column"
+            )
+        index = None if own is None else pd.Index(own, name="time")
+        frames = {role: pd.DataFrame(part[rows], index, list(roles[role])) for role, part in values.items()}
+        runs.append(TableRun(label, frames))
+    return runs

@@ -1,1 +1,0 @@
-"""Conditional means, spreads and noise, each tuned on held-out blocks of time."""

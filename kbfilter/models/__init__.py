@@ -1,0 +1,1 @@
+"""Motion and sensors, learned from examples or given by the user."""

@@ -1,0 +1,135 @@
+"""Motion learned from examples: the expected velocity at each state, plus the embedded residuals."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, pad_to, scattered
+from kbfilter.models.examples import Examples
+from kbfilter.regression.committee import Committee
+from kbfilter.regression.noise import NoiseDraws, fit_noise
+from kbfilter.regression.trend import MOST_ROWS, Trend, fit_trend
+
+
+class Motion(Protocol):
+    @property
+    def step_spread(self) -> Array:
+        """A typical size of one step's noise, for each coordinate of the state and its memory."""
+
+    def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
+        """Draw each atom's successor (coordinate, atom), with its importance weight. `key` seeds the noise."""
+
+    def without(self, fold: int) -> Self: ...
+
+
+class Moves(NamedTuple):
+    """The training transitions whose controls are known."""
+
+    rows: Array  # where each one ends
+    inputs: Array  # (input, move): the state and its memory, then the drives
+    angles: Array  # (input,)
+    velocities: Array  # (coordinate, move)
+    folds: Array
+
+    @classmethod
+    def of(cls, examples: Examples) -> "Moves":
+        later = examples.driven_arrivals()
+        later, width = later[scattered(len(later), MOST_ROWS)], examples.space.size * (1 + len(examples.memory))
+        drives = examples.drives(later)
+        inputs = np.c_[examples.states[later - 1, :width], drives].T
+        angles = np.r_[examples.state_angles[:width], np.zeros(drives.shape[1], bool)]
+        return cls(later, inputs, angles, examples.velocities[later].T, examples.folds[later])
+
+
+@dataclass(frozen=True)
+class LearnedMotion:
+    trend: Trend | Committee
+    noise: NoiseDraws
+    memory: tuple[float, ...]
+    usual_controls: Array  # (control, example), drawn from where a control is unknown
+    is_timed: bool  # whether the elapsed time is an input
+    step_spread: Array
+    score: float  # the mean log density of held-out moves
+
+    @classmethod
+    def fit(cls, examples: Examples, rank: int | None = None) -> "LearnedMotion":
+        moves, angles = Moves.of(examples), np.zeros(examples.space.size, bool)
+        fitted = fit_trend(moves.inputs, moves.angles, moves.folds, moves.velocities, angles, rank or examples.rank)
+        return cls._around(*fitted, moves, examples)
+
+    @classmethod
+    def averaging(cls, trends: Mapping[int, Trend], examples: Examples) -> "LearnedMotion":
+        """From trends that were fitted on these examples, each with only so many of their state's coordinates."""
+        moves = Moves.of(examples)
+        drives = np.arange(max(trends), len(moves.inputs))
+        committee = Committee(tuple(trends.values()), tuple(np.r_[:width, drives] for width in trends))
+        residuals = np.empty(moves.velocities.shape)
+        for fold in np.unique(moves.folds):
+            held = moves.folds == fold
+            centre, spread = committee.without(fold)(moves.inputs[:, held])
+            residuals[:, held] = (moves.velocities[:, held] - centre) / spread
+        return cls._around(committee, residuals, moves, examples)
+
+    @classmethod
+    def _around(cls, trend: Trend | Committee, residuals: Array, moves: Moves, examples: Examples) -> "LearnedMotion":
+        noise, spreads = fit_noise(residuals), trend(moves.inputs)[1]
+        score = float(noise.log_density(residuals.T[None]).mean() - np.log(spreads).sum(0).mean())
+        usual = examples.rows.controls[moves.rows[scattered(len(moves.rows), 4096)]].T.astype(np.float32)
+        remembered = np.outer([1, *examples.memory], np.median(spreads, axis=1)).ravel()
+        step_spread = pad_to(remembered, examples.states.shape[1], 0, 1.0)
+        is_timed = len(moves.inputs) > len(remembered) + len(usual)
+        return cls(trend, NoiseDraws(noise), examples.memory, usual, is_timed, step_spread, score)
+
+    def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
+        size = self.noise.shape.size
+        width = size * (1 + len(self.memory))
+        inputs = self.inputs(points[:width], control, elapsed, key)
+        velocity, noise, importance = self.draw(inputs, key)
+        velocity += noise
+        moved = np.empty_like(points)
+        np.add(points[:size], velocity if elapsed == 1 else elapsed * velocity, out=moved[:size])
+        for k, rate in enumerate(self.memory, 1):
+            average = points[k * size : (k + 1) * size]
+            moved[k * size : (k + 1) * size] = average + rate * (velocity - average)
+        moved[width:] = inputs[width : len(points)]  # the controls, where the sensor feels them
+        return moved, importance
+
+    def residuals(self, examples: Examples, rows: Array) -> Array:
+        """Of the moves into `rows` (row, coordinate), in units of the local spread."""
+        inputs = np.c_[examples.states[rows - 1], examples.drives(rows)].T
+        centre, spread = self.trend(np.nan_to_num(inputs))
+        return np.where(np.isfinite(inputs).all(0), (examples.velocities[rows].T - centre) / spread, np.nan).T
+
+    def finest_spread(self, inputs: Array) -> Array:
+        """The narrowest that the noise commonly gets in each coordinate, given the others."""
+        return np.asarray(self.noise.shape.detail[0] * np.quantile(self.trend(inputs)[1], 0.15, axis=1))
+
+    def tiled(self, examples: Examples) -> "LearnedMotion":
+        assert isinstance(self.trend, Trend)
+        return replace(self, trend=self.trend.tiled(Moves.of(examples).inputs, self.noise.shape.detail[0]))
+
+    def without(self, fold: int) -> "LearnedMotion":
+        return replace(self, trend=self.trend.without(fold))
+
+    def draw(self, inputs: Array, key: int) -> tuple[Array, Array, Array]:
+        """Each atom's expected velocity, a draw of the noise on it, and that draw's importance weight."""
+        velocity, spread = self.trend(inputs)
+        noise, importance = self.noise.draws(inputs.shape[1], key)
+        return velocity, spread * noise, importance
+
+    def inputs(self, points: Array, control: Array, elapsed: float, key: int) -> Array:
+        """What the trend takes: the state and its memory, then the controls and the log of an uneven step."""
+        if not (len(control) or self.is_timed):
+            return points
+        width, count = points.shape
+        inputs = np.empty((width + len(control) + self.is_timed, count), np.float32)
+        inputs[:width], inputs[width : width + len(control)] = points, control[:, None]
+        if self.is_timed:
+            inputs[-1] = np.log(elapsed)
+        if math.isnan(control.sum()):
+            guesses = np.random.default_rng(key).choice(self.usual_controls, count, axis=1)
+            inputs[width : width + len(control)] = np.where(np.isnan(control)[:, None], guesses, control[:, None])
+        return inputs

@@ -1,0 +1,106 @@
+"""The density of an observation given the state, learned channel by channel in the family that suits each."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from kbfilter.core.arrays import Array
+from kbfilter.models.counts import CountSensor
+from kbfilter.models.examples import Examples
+from kbfilter.models.history import Innovations
+from kbfilter.models.readings import ReadingSensor
+from kbfilter.models.saturation import SaturatingSensor, piled_ends
+from kbfilter.regression.ridge import equal_rows
+
+LEAST_READINGS = 5
+
+
+class Sensor(Protocol):
+    """The density of some of the channels."""
+
+    @property
+    def channels(self) -> Array: ...
+
+    @property
+    def is_curved(self) -> bool:
+        """Whether it was learned as a curve, which holds only near the training states."""
+
+    def respond(self, points: Array) -> Any:
+        """Whatever can be worked out from the atoms (coordinate, atom) alone."""
+
+    def log_likelihood(self, response: Any, observations: Array) -> Array:
+        """(row, atom), from `observations` (row, every channel). Missing cells count for nothing."""
+
+    def residuals(self, points: Array, observations: Array) -> Array:
+        """Errors (own channel, row) where row k was taken at point k, on any steady scale."""
+
+    def sample(self, points: Array, rng: np.random.Generator) -> Array:
+        """One reading (own channel, atom) per atom."""
+
+    def without(self, fold: int) -> Self: ...
+
+
+@dataclass(frozen=True)
+class SensorBank:
+    """Independent sensors on separate channels. A channel that none of them reads is ignored."""
+
+    parts: tuple[Sensor, ...]
+    size: int  # channels in all
+
+    @classmethod
+    def fit(cls, examples: Examples) -> "SensorBank":
+        pairs = examples.pairs(examples.rows.observations)
+        useful = useful_channels(pairs.observations)
+        counts = useful[examples.counts[useful]]
+        parts: list[Sensor] = []
+        if len(counts):
+            counter, excess = CountSensor.fit(pairs, counts)
+            # Whole numbers much steadier than counts, or large and much noisier, are rounded readings.
+            is_large = np.nanmean(pairs.observations[counts], axis=1) > 10
+            rounded = (excess < 0.7) | ((excess > 1.5) & is_large)
+            if len(counts := counts[~rounded]):
+                parts.append(CountSensor.fit(pairs, counts)[0] if rounded.any() else counter)
+        if len(readings := np.setdiff1d(useful, counts)):
+            given, ends = (
+                (pairs, readings, examples.observation_angles[readings]),
+                piled_ends(pairs.observations[readings]),
+            )
+            parts.append(SaturatingSensor.fit(*given, ends) if np.isfinite(ends).any() else ReadingSensor.fit(*given))
+        return cls(tuple(parts), len(pairs.observations))
+
+    def with_innovations(self, examples: Examples, innovations: Innovations) -> "SensorBank":
+        """Add a sensor for the channels that `innovations` appends."""
+        pairs = examples.pairs(innovations(examples.rows, None)[0].observations)
+        channels = self.size + useful_channels(pairs.observations[self.size :])
+        added = ReadingSensor.fit(pairs, channels, np.zeros(len(channels), bool))
+        return SensorBank((*self.parts, added), 2 * self.size)
+
+    def respond(self, points: Array) -> list[Any]:
+        return [part.respond(points) for part in self.parts]
+
+    def log_likelihood(self, responses: list[Any], observations: Array, atoms: int) -> Array:
+        logs = [part.log_likelihood(given, observations) for part, given in zip(self.parts, responses, strict=True)]
+        return sum(logs[1:], logs[0]) if logs else np.zeros((len(observations), atoms), np.float32)
+
+    def sample(self, points: Array, rng: np.random.Generator) -> Array:
+        readings = np.full((self.size, points.shape[1]), np.nan)
+        for part in self.parts:
+            readings[part.channels] = part.sample(points, rng)
+        return readings
+
+    def tiled(self, states: Array) -> "SensorBank":
+        """Quicker for atoms that move among these `states` (coordinate, example)."""
+        parts = (part.tiled(states) if isinstance(part, ReadingSensor) else part for part in self.parts)
+        return SensorBank(tuple(parts), self.size)
+
+    def without(self, fold: int) -> "SensorBank":
+        return SensorBank(tuple(part.without(fold) for part in self.parts), self.size)
+
+
+def useful_channels(observations: Array) -> Array:
+    """The rows of `observations` (channel, row) that vary, and are not copies of an earlier one."""
+    known = np.ma.masked_invalid(observations)
+    varies = (known.max(1) > known.min(1)).filled(False) & (known.count(1) >= LEAST_READINGS)
+    firsts = np.array([group[0] for group in equal_rows(np.nan_to_num(observations, nan=np.inf).round(5) + 0.0)], int)
+    return np.asarray(firsts[varies[firsts]])

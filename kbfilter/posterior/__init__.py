@@ -1,0 +1,1 @@
+"""Results: one valid distribution per step."""

@@ -1,0 +1,1 @@
+"""Conditional means, spreads and noise shapes, each tuned on held-out blocks of time."""

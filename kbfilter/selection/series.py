@@ -1,0 +1,84 @@
+"""Fit a series with no true states, averaging motions that look back by different numbers of lags."""
+
+import math
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from kbfilter.filters.ensemble import Ensemble
+from kbfilter.filters.filtering import Filter
+from kbfilter.filters.points.particles import MovingAtoms
+from kbfilter.filters.series.reveal import RevealUpdate
+from kbfilter.models.examples import Examples
+from kbfilter.models.lags import LagMotion, with_lags
+from kbfilter.models.motion import LearnedMotion
+from kbfilter.recovery.estimate import AS_IS
+from kbfilter.regression.noise import NoiseDraws
+from kbfilter.regression.trend import Trend
+from kbfilter.selection.horizon import calibrated
+from kbfilter.selection.mixing import Candidate, assemble
+from kbfilter.selection.settings import Settings
+from kbfilter.selection.trials import Trials
+
+LAGS = (1, 2, 3, 5, 8, 13, 25)
+MOST_INPUTS = 32
+PATIENCE = 3
+RANK = 400
+MOST_AVERAGED = 4
+WORTHWHILE = 0.005  # nats a row
+
+
+def fit_series(trials: Trials, settings: Settings) -> tuple[Ensemble, tuple[Candidate, ...]]:
+    """Each candidate's score is its held-out log density one step ahead."""
+    examples, space = trials.examples, trials.examples.space
+    motions = _ranked_motions(trials)
+    chosen, motion = _committee(motions, examples)
+    lagged = with_lags(examples, max(chosen))
+    # Each lag's length scale was tuned on the very rows that measure the noise, which tells on a short series.
+    motion = replace(motion, noise=NoiseDraws(motion.noise.shape.widened(1 + 2 * max(chosen) / len(examples.arrivals))))
+    states = np.pad(lagged.states[lagged.known], ((0, 0), (0, space.size)))
+    atoms = MovingAtoms.around(states, LagMotion(motion), space, settings.atoms or 512, settings.seed)
+    atoms = calibrated(replace(atoms, restart=0.0), lagged)
+    member = Filter(atoms, RevealUpdate(space, examples.observation_space), space.size)
+    record = (
+        Candidate(
+            f"series, {lags} lags", np.nan, space.log_volume - motions[lags].score, (lags in chosen) / len(chosen)
+        )
+        for lags in sorted(motions)
+    )
+    return assemble([trials.run("series", member)], AS_IS[None]), tuple(record)
+
+
+def _ranked_motions(trials: Trials) -> dict[int, LearnedMotion]:
+    """One motion for each number of lags, best first."""
+    examples, size = trials.examples, trials.examples.space.size
+    motions: dict[int, LearnedMotion] = {}
+
+    def loss(lags: int) -> float:
+        return math.log(lags) * 0.005 + 2 * lags * size**2 / len(examples.arrivals) - motions[lags].score
+
+    for tried, lags in enumerate(LAGS):
+        lagged = with_lags(examples, lags)
+        if tried and (lags * size > MOST_INPUTS or len(lagged.arrivals) < max(10 * lags, len(examples.arrivals) / 4)):
+            break
+        trials.on_trial(f"series, {lags} lags")
+        motions[lags] = LearnedMotion.fit(lagged, RANK)
+        if tried - LAGS.index(min(motions, key=loss)) > PATIENCE:
+            break
+    return {lags: motions[lags] for lags in sorted(motions, key=loss)}
+
+
+def _committee(motions: dict[int, LearnedMotion], examples: Examples) -> tuple[list[int], LearnedMotion]:
+    """Add the runners-up to the best motion wherever their average pays for its extra time."""
+
+    def average(chosen: list[int]) -> LearnedMotion:
+        trends = {lags * examples.space.size: cast(Trend, motions[lags].trend) for lags in chosen}
+        return LearnedMotion.averaging(trends, with_lags(examples, max(chosen)))
+
+    chosen, runners_up = list(motions)[:1], list(motions)[1:MOST_AVERAGED]
+    best = motions[chosen[0]]
+    for lags in runners_up:
+        if (wider := average([*chosen, lags])).score > best.score + WORTHWHILE:
+            chosen, best = [*chosen, lags], wider
+    return chosen, best

@@ -1,1 +1,0 @@
-"""Ways to carry a belief from one row to the next."""

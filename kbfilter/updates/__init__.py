@@ -1,1 +1,0 @@
-"""Ways to reweight a belief by an observation."""
