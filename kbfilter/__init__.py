@@ -6,16 +6,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kbfilter import plots, simulators
     from kbfilter.core.errors import InputError
+    from kbfilter.core.tags import stored
+    from kbfilter.embeddings.belief import Belief, Rows
     from kbfilter.embeddings.conditional import ConditionalEmbedding, KernelBayesRule, sum_rule
     from kbfilter.embeddings.embedding import Embedding
     from kbfilter.embeddings.features import LowRankFeatures
     from kbfilter.embeddings.kernels import GaussianKernel, LaplaceKernel, MaternKernel
     from kbfilter.estimator.loading import load
     from kbfilter.estimator.model import KernelBayesFilter
+    from kbfilter.filters.protocol import Filter, Trace
+    from kbfilter.filters.recursive import Recursive, Reversible
     from kbfilter.io.tables.reading import read_table
     from kbfilter.models.given import GaussianModel, Likelihood, Simulator
     from kbfilter.posterior.eager import Posterior
     from kbfilter.posterior.recover import recover
+    from kbfilter.selection.family import Family
     from kbfilter.selection.settings import PublishedRule
     from kbfilter.tracker import Tracker
 
@@ -26,6 +31,11 @@ _HOMES = {
     "embeddings.conditional": "ConditionalEmbedding KernelBayesRule sum_rule",
     "embeddings.embedding": "Embedding",
     "core.errors": "InputError",
+    "core.tags": "stored",
+    "embeddings.belief": "Belief Rows",
+    "filters.protocol": "Filter Trace",
+    "filters.recursive": "Recursive Reversible",
+    "selection.family": "Family",
     "embeddings.features": "LowRankFeatures",
     "embeddings.kernels": "GaussianKernel LaplaceKernel MaternKernel",
     "estimator.model": "KernelBayesFilter",
@@ -39,9 +49,35 @@ _HOMES = {
 }
 
 __all__ = [
-    "ConditionalEmbedding", "Embedding", "GaussianKernel", "GaussianModel", "InputError", "KernelBayesFilter",
-    "KernelBayesRule", "LaplaceKernel", "Likelihood", "LowRankFeatures", "MaternKernel", "Posterior",
-    "PublishedRule", "Simulator", "Tracker", "load", "plots", "read_table", "recover", "simulators", "sum_rule",
+    "Belief",
+    "ConditionalEmbedding",
+    "Embedding",
+    "Family",
+    "Filter",
+    "GaussianKernel",
+    "GaussianModel",
+    "InputError",
+    "KernelBayesFilter",
+    "KernelBayesRule",
+    "LaplaceKernel",
+    "Likelihood",
+    "LowRankFeatures",
+    "MaternKernel",
+    "Posterior",
+    "PublishedRule",
+    "Recursive",
+    "Reversible",
+    "Rows",
+    "Simulator",
+    "Trace",
+    "Tracker",
+    "load",
+    "plots",
+    "read_table",
+    "recover",
+    "simulators",
+    "stored",
+    "sum_rule",
 ]  # fmt: skip
 
 

@@ -13,12 +13,12 @@ from kbfilter.core.limits import require_within
 from kbfilter.core.threads import one_thread
 from kbfilter.data.arguments import as_count
 from kbfilter.data.clock import Moment, Ticks, following, kind_of
-from kbfilter.data.fitted import Fitted
+from kbfilter.data.fitted import Fitted, Position
 from kbfilter.data.frame import Frame
 from kbfilter.data.sequences import Run, Table, read_batch, read_row
 from kbfilter.embeddings.belief import Rows
 from kbfilter.filters.forecasting import forecast_observations, forecast_states
-from kbfilter.io import models as saving
+from kbfilter.io import models
 from kbfilter.io.files import PathLike
 from kbfilter.posterior.eager import Posterior
 from kbfilter.recovery.estimate import Estimate
@@ -33,7 +33,7 @@ Subject = Literal["states", "observations"]
 class Tracker:
     """Takes rows as they come, in constant memory, and gives the same results as one batch run."""
 
-    def __init__(self, fitted: Fitted, position: "saving.Position", code: dict[str, Any]) -> None:
+    def __init__(self, fitted: Fitted, position: Position, code: dict[str, Any]) -> None:
         self._fitted, self._code = fitted, code
         self._progress, self._ticks, self._rows, self._step = (
             position.progress,
@@ -80,12 +80,12 @@ class Tracker:
 
     def save(self, path: PathLike) -> None:
         """The model too, so that `load` gives a tracker that carries on from here."""
-        saving.save(path, "tracker", (self._fitted, self.position), self._fitted.settings, self._code)
+        models.save(path, "tracker", (self._fitted, self.position), self._fitted.settings, self._code)
 
     @property
-    def position(self) -> "saving.Position":
+    def position(self) -> Position:
         recent = None if self._recent is None else Moment.of(self._recent)
-        return saving.Position(self._progress, self._ticks, self._rows, self._step, recent)
+        return Position(self._progress, self._ticks, self._rows, self._step, recent)
 
     def prepare(self, run: Run) -> tuple[Rows, Ticks, "pd.Index[Any]"]:
         """Check a run's rows and count their steps, changing nothing. Also returns their labels."""

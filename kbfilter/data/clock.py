@@ -10,6 +10,7 @@ import pandas as pd
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import LONGEST_GAP, require_within
+from kbfilter.core.tags import stored
 from kbfilter.data.sequences import Run, is_row_count
 
 JITTER = 0.25
@@ -65,6 +66,7 @@ def intervals(run: Run) -> Array:
     return np.asarray(gaps)
 
 
+@stored("clock")
 @dataclass(frozen=True)
 class Clock:
     kind: str  # "rows", "numbers" or "dates"
@@ -150,6 +152,7 @@ class Clock:
             )
 
 
+@stored("moment")
 @dataclass(frozen=True)
 class Moment:
     """A few time labels, in a form that can be saved."""

@@ -10,12 +10,14 @@ import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
+from kbfilter.core.tags import stored
 from kbfilter.data.sequences import Run, Table
 
 Missing = float | Sequence[float] | Mapping[str, float | Sequence[float]] | None
 PREFIXES = {"states": "x", "observations": "y", "controls": "u"}
 
 
+@stored("columns")
 @dataclass(frozen=True)
 class Columns:
     role: str

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
 from kbfilter.data.clock import Clock, Ticks
 from kbfilter.data.columns import Columns
 from kbfilter.data.sequences import Run
@@ -14,6 +15,7 @@ from kbfilter.embeddings.space import Space
 FARTHEST = 1e9  # spreads; keeps single precision finite
 
 
+@stored("role")
 @dataclass(frozen=True)
 class Role:
     columns: Columns
@@ -28,6 +30,7 @@ class Role:
         return self.space.wrapped(standard).clip(-FARTHEST, FARTHEST)
 
 
+@stored("schema")
 @dataclass(frozen=True)
 class Schema:
     states: Role

@@ -8,6 +8,7 @@ import numpy as np
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
+from kbfilter.core.tags import stored
 from kbfilter.data.clock import Clock, Ticks
 from kbfilter.data.columns import Columns, Missing
 from kbfilter.data.schema import Role, Schema
@@ -36,6 +37,7 @@ class Declared:
     is_series: bool = False  # the observations stand in for the states
 
 
+@stored("usage")
 @dataclass(frozen=True)
 class Usage:
     """How much of the training data `fit` could use."""

@@ -1,29 +1,51 @@
-"""What every filter shares: a belief, a transition that moves it, and an update that reweights it."""
+"""What a filter believes about the state, and the rows that it reads."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
+from kbfilter.embeddings.kernels import GaussianKernel, Kernel
+from kbfilter.embeddings.mixture import Mixture
 
 RESTART = 1e-5
 """The chance, at each step, that the target is somewhere else altogether. It lets a lost filter recover."""
 
+USUAL_KERNEL = GaussianKernel(0.5)
+"""Half a standard deviation of the training states wide, for beliefs whose maker used no kernel of its own."""
 
+PRIOR_POINTS = 2048
+
+
+@stored("belief")
 @dataclass(slots=True)  # the quickest kind to make, and a step makes two
 class Belief:
-    """A kernel mean embedding, in standard units. The user's state coordinates come first."""
+    """The embedding Σ_i w_i E k(·, X_i) in standard units, where each atom X_i is a point or a Gaussian.
 
-    points: Array  # (coordinate, atom)
+    The user's coordinates come first, and `kernel` is on those. A filter may add hidden coordinates after them.
+    """
+
+    points: Array  # (coordinate, atom); the means, where atoms are Gaussians
     weights: Array  # (atom,), summing to 1
-    parents: Array | None = None  # where atoms move, the atom that each came from
-    latent: tuple[Array, ...] = ()  # whatever else a rule carries, such as a covariance
+    kernel: Kernel = USUAL_KERNEL
+    covariances: Array | None = field(default=None, kw_only=True)  # (atom, coordinate, coordinate)
 
     @classmethod
     def even(cls, points: Array) -> "Belief":
-        return cls(points.astype(np.float32), np.full(points.shape[1], 1 / points.shape[1], np.float32))
+        return Belief(points.astype(np.float32), np.full(points.shape[1], 1 / points.shape[1], np.float32))
+
+    @classmethod
+    def of(cls, density: Mixture) -> "Belief":
+        """The last step of `density`, as Gaussian atoms."""
+        return Belief(density.means[-1].T, density.weights[-1], covariances=density.covariances[-1])
+
+    def as_points(self) -> "Belief":
+        """The same belief on point atoms."""
+        if self.covariances is None:
+            return self
+        density = Mixture(self.weights[None], self.points.T[None], self.covariances[None])
+        return Belief.even(density.quadrature(PRIOR_POINTS)[0].T)
 
 
 @dataclass(frozen=True)
@@ -39,51 +61,14 @@ class Rows:
         return len(self.elapsed)
 
     def __getitem__(self, rows: slice | Array) -> "Rows":
-        return Rows(self.observations[rows], self.controls[rows], self.elapsed[rows], self.numbers[rows])
+        return Rows(*(getattr(self, column.name)[rows] for column in fields(self)))
 
+    @classmethod
+    def empty(cls, count: int, channels: int, controls: int) -> "Rows":
+        """A fresh run of `count` rows with nothing in them."""
+        cells = (np.full((count, width), np.nan) for width in (channels, controls))
+        return cls(next(cells), next(cells), np.r_[np.inf, np.ones(count - 1)], np.arange(count))
 
-class Grain(NamedTuple):
-    """How finely some atoms resolve the state, and so how much detail a density may take from them."""
-
-    blur: Array  # (coordinate,) the least standard deviation of any component
-    fallback: Array  # (coordinate,) the standard deviation to assume where there are only an atom or two
-    sharpness: float  # how many independent samples an atom is worth; above 1 for a lattice
-    most_atoms: int  # more than this are thinned first
-    slight: float = 0.03  # nats; a split that gains less is the last, as a filter's own error hides finer ones
-
-
-class Transition(Protocol):
-    """The kernel sum rule: from the belief at one row to the belief at the next."""
-
-    @property
-    def grain(self) -> Grain: ...
-
-    def start(self, prior: Belief | None = None) -> Belief:
-        """The training prior, or else the user's `prior` on this transition's own atoms."""
-
-    def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief: ...
-
-    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
-        """Turn weights (..., atom) on the atoms that were `predicted` into weights on the atoms `before`."""
-
-    def without(self, fold: int) -> Self:
-        """As if one fold of the training rows had never been seen."""
-
-
-class Update(Protocol):
-    """Kernel Bayes' rule: reweight a belief's atoms by an observation."""
-
-    @property
-    def has_density(self) -> bool:
-        """False where the log likelihood is only a measure of similarity."""
-
-    def prepare(self, observations: Array) -> Sequence[Any]:
-        """The work that does not depend on the belief, for many rows at once; one entry per row."""
-
-    def apply(self, belief: Belief, evidence: Any) -> tuple[Belief, float]:
-        """The new belief, and the log likelihood of the observation."""
-
-    def observe(self, belief: Belief, rng: np.random.Generator) -> Belief:
-        """The embedding of the observation that the belief expects; NaN in channels that are not modelled."""
-
-    def without(self, fold: int) -> Self: ...
+    def blank(self) -> "Rows":
+        """One empty row as wide as these."""
+        return Rows.empty(1, self.observations.shape[1], self.controls.shape[1])

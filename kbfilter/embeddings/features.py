@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from scipy.linalg import solve_triangular
 
 from kbfilter.core.arrays import Array, blocks
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.kernels import Kernel, RadialKernel, as_points
 
 
@@ -36,6 +37,7 @@ def pivoted_cholesky(points: Array, kernel: Kernel, rank: int, tolerance: float)
     return np.array(pivots, np.intp), factor[: len(pivots)].T
 
 
+@stored("low-rank-features")
 @dataclass(frozen=True)
 class LowRankFeatures:
     """Nyström features: kernel values at a few landmarks, whitened."""

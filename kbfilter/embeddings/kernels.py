@@ -9,6 +9,7 @@ from scipy.spatial.distance import cdist
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import TURN, lift
 
 
@@ -45,6 +46,9 @@ class RadialKernel:
             np.array_equal(a, b, equal_nan=True) for a, b in zip(self._settings, other._settings, strict=True)
         )
 
+    def __hash__(self) -> int:
+        return hash(tuple(self._settings[0]))
+
     def __call__(self, a: ArrayLike, b: ArrayLike, /) -> Array:
         first, second = as_points(a), as_points(b)
         if first.shape[1] != second.shape[1]:
@@ -73,6 +77,12 @@ class RadialKernel:
         return np.asarray(lift((points / radii).T, angles).T * np.r_[radii / widths, (radii / widths)[angles]])
 
 
+def standard_kernel(width: Array | float, angles: Array) -> "GaussianKernel":
+    """A Gaussian kernel in standard units, where the `angles` are radians."""
+    return GaussianKernel(width, period=np.where(angles, TURN, np.nan) if angles.any() else None)
+
+
+@stored("gaussian-kernel")
 class GaussianKernel(RadialKernel):
     """exp(−r²), the kernel of Kanagawa and Fukumizu (2014)."""
 
@@ -89,6 +99,7 @@ class GaussianKernel(RadialKernel):
         return np.asarray(np.sqrt(own).prod() / root.diagonal().prod() * GaussianKernel()(a @ whitener, b @ whitener))
 
 
+@stored("laplace-kernel")
 class LaplaceKernel(RadialKernel):
     """exp(−r)."""
 
@@ -96,6 +107,7 @@ class LaplaceKernel(RadialKernel):
         return np.asarray(np.exp(-np.sqrt(squared)))
 
 
+@stored("matern-kernel")
 class MaternKernel(RadialKernel):
     """(1 + √3 r) exp(−√3 r), the Matérn kernel of smoothness 3/2."""
 

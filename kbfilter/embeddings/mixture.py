@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from kbfilter.core.arrays import Array, log_sum_exp, pad_to
+from kbfilter.core.tags import stored
 
 
 @cache
@@ -19,6 +20,7 @@ def sobol(count: int, dimensions: int, seed: int = 0) -> Array:
     return np.asarray(points.clip(1e-9, 1 - 1e-9))
 
 
+@stored("mixture")
 @dataclass(frozen=True)
 class Mixture:
     """One mixture per step. Components of weight 0 are padding."""

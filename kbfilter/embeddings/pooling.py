@@ -13,12 +13,21 @@ from typing import NamedTuple
 import numpy as np
 
 from kbfilter.core.arrays import Array, blocks, effective_count
-from kbfilter.embeddings.belief import Grain
 from kbfilter.embeddings.mixture import Mixture, chain
 
 EM_STEPS = 4
 MOST_LEVELS = 8
 SPLIT_COST = 1.2  # nats per added parameter; Akaike's 1, plus a little for trying three starts
+
+
+class Resolution(NamedTuple):
+    """How finely some atoms resolve the state, and so how much detail a density may take from them."""
+
+    blur: Array  # (coordinate,) the least standard deviation of any component
+    fallback: Array  # (coordinate,) the standard deviation to assume where there are only an atom or two
+    sharpness: float  # how many independent samples an atom is worth; above 1 for a lattice
+    most_atoms: int  # more than this are thinned first
+    slight: float = 0.03  # nats; a split that gains less is the last, as a filter's own error hides finer ones
 
 
 class Pools(NamedTuple):
@@ -28,7 +37,7 @@ class Pools(NamedTuple):
     is_open: Array  # (pool,) whether a further split is worth trying
 
 
-def pool_atoms(points: Array, weights: Array, grain: Grain, most: int) -> Mixture:
+def pool_atoms(points: Array, weights: Array, resolution: Resolution, most: int) -> Mixture:
     """Fit one mixture of at most `most` components per step. Cost: O(atoms · d² · components) a step.
 
     points: (step or 1, coordinate, atom).
@@ -37,12 +46,12 @@ def pool_atoms(points: Array, weights: Array, grain: Grain, most: int) -> Mixtur
     size, atoms = points.shape[1:]
     points = np.broadcast_to(points, (len(weights), size, atoms))
     parts = blocks(len(weights), atoms * (size + 2) ** 2)
-    return chain([_grow(points[rows], weights[rows], grain, most) for rows in parts])
+    return chain([_grow(points[rows], weights[rows], resolution, most) for rows in parts])
 
 
-def _grow(points: Array, weights: Array, grain: Grain, most: int) -> Mixture:
+def _grow(points: Array, weights: Array, resolution: Resolution, most: int) -> Mixture:
     steps, size, _ = points.shape
-    fallback = np.broadcast_to(np.diag(grain.fallback**2), (steps, size, size))
+    fallback = np.broadcast_to(np.diag(resolution.fallback**2), (steps, size, size))
     pools = Pools(np.arange(steps), weights, fallback, np.ones(steps, bool))
     room = np.full(steps, most - 1)
     leaves = []
@@ -53,25 +62,25 @@ def _grow(points: Array, weights: Array, grain: Grain, most: int) -> Mixture:
         mean = atoms @ share[..., None]
         atoms -= mean
         covariance = (atoms * share[:, None]) @ atoms.mT
-        count = grain.sharpness * effective_count(share)
+        count = resolution.sharpness * effective_count(share)
         tried = np.flatnonzero(pools.is_open & (count > 2 * size + 4) & (room[pools.step] > 0) & (level < MOST_LEVELS))
         some = tried if len(tried) < len(mass) else slice(None)  # which copies nothing
-        gain, side, within = _split(atoms[some], share[some], covariance[some], grain.blur, count[some])
+        gain, side, within = _split(atoms[some], share[some], covariance[some], resolution.blur, count[some])
         kept = _affordable(gain, pools.step[tried], room)
         split, side = tried[kept], side[kept]
         stays = np.delete(np.arange(len(mass)), split)
-        smoothed = _at_least(covariance + _doubt(count, size)[:, None, None] * pools.fallback, grain.blur)
+        smoothed = _at_least(covariance + _fallback_share(count, size)[:, None, None] * pools.fallback, resolution.blur)
         leaves.append((pools.step[stays], mass[stays], mean[stays, :, 0], smoothed[stays]))
         if not len(split):
             break
         np.subtract.at(room, pools.step[split], 1)
         halves = np.concatenate([pools.weights[split] * side, pools.weights[split] * (1 - side)])
-        is_open = np.tile(gain[kept] > grain.slight * count[split], 2)
+        is_open = np.tile(gain[kept] > resolution.slight * count[split], 2)
         pools = Pools(np.tile(pools.step[split], 2), halves, np.tile(within[kept], (2, 1, 1)), is_open)
     return _gathered(steps, *(np.concatenate(column) for column in zip(*leaves, strict=True)))
 
 
-def _doubt(count: Array, size: int) -> Array:
+def _fallback_share(count: Array, size: int) -> Array:
     """The share of the fallback covariance to add: 1 for a lone atom, and soon negligible."""
     fewness = ((size + 1) / (np.maximum(count, 1) + size)) ** 2
     return np.asarray(fewness * np.minimum(100 * fewness, 1))
@@ -183,7 +192,7 @@ def _log_gaussians(sums: Array, blur: Array, count: Array) -> tuple[Array, Array
     moments = np.where(mass < 1e-5, (rows == columns)[:, None, None, None], sums / mass)[places]
     mean, eye = moments[0, 1:], np.eye(size)[..., None, None]
     within = (mass * (moments[1:, 1:] - mean * mean[:, None])).sum(2) + 1e-5 * eye
-    moments[1:, 1:] += _doubt(mass * count, size) * within[:, :, None] + blur[:, :, None, None]
+    moments[1:, 1:] += _fallback_share(mass * count, size) * within[:, :, None] + blur[:, :, None, None]
     # The inverse of E (1, z)(1, z)ᵀ holds the Gaussian's whole quadratic form, plus 1.
     form, log_determinant = _inverse(moments)
     blurring = (form[1:, 1:] * blur[:, :, None, None]).sum((0, 1))

@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
 
 TURN = 2 * np.pi
 
@@ -33,6 +34,7 @@ def lift(columns: Array, angles: Array) -> Array:
     return lifted
 
 
+@stored("space")
 @dataclass(frozen=True)
 class Space:
     """Maps the user's units to standard units, as (value − centre) / scale.

@@ -1,10 +1,10 @@
 """The filter that users fit and run."""
 
-import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict
 from functools import partial
 from html import escape
+from inspect import signature
 from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
@@ -18,9 +18,9 @@ from kbfilter.core.limits import require_within
 from kbfilter.core.threads import one_thread
 from kbfilter.data.arguments import as_count, as_points
 from kbfilter.data.columns import Columns, Missing, some_of
-from kbfilter.data.fitted import Fitted, learn
+from kbfilter.data.fitted import Fitted, Position
 from kbfilter.data.frame import Frame
-from kbfilter.data.recipe import Recipe
+from kbfilter.data.recipe import Recipe, Rule
 from kbfilter.data.sequences import Batch, read_batch
 from kbfilter.data.simulated import simulate_states
 from kbfilter.data.training import Bounds, Declared, Periods, Usage
@@ -28,9 +28,11 @@ from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.embeddings.embedding import Embedding
 from kbfilter.embeddings.kernels import Kernel
 from kbfilter.embeddings.mixture import chain
+from kbfilter.estimator import settings as recorded
+from kbfilter.estimator.fitting import learn
 from kbfilter.evaluation.report import report
 from kbfilter.filters import smoothing
-from kbfilter.io import models as saving
+from kbfilter.io import models
 from kbfilter.io.files import PathLike
 from kbfilter.models.given import GaussianModel, Likelihood, Simulator
 from kbfilter.posterior.eager import Posterior
@@ -39,7 +41,6 @@ from kbfilter.posterior.recover import recover
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.series import Series
 from kbfilter.selection.baselines import training_marginal
-from kbfilter.selection.settings import PublishedRule
 from kbfilter.tracker import Subject, Tracker
 
 if TYPE_CHECKING:
@@ -55,41 +56,43 @@ class KernelBayesFilter:
 
     rule: "auto" mixes whatever scores best on held-out rows. "residual" and "analogue" are two of its
         families; "kbr", "iw" and "kalman" are the published rules, and a `PublishedRule` fixes their settings.
+        A subclass of `Family` is a filter of your own.
     transition, sensor: a `Simulator`, a `GaussianModel` or (sensor only) a `Likelihood`; learned if None.
-    periodic, periodic_observations: `{name or index: period}` for angles.
+    periodic, periodic_observations, periodic_controls: `{name or index: period}` for angles.
     bounds: `{name or index: (low, high)}` for states; None is open.
     missing: values that mean "no reading", for all observations or as `{name: values}`.
     memory: rates of the running averages of velocity that widen the state; `()` for none.
     power: tempers the likelihood where it is below 1.
     atoms: how many atoms a belief has.
-    kernel: for the observations, under a published rule.
+    kernel, state_kernel: for the observations and for the states, under a published rule.
+    season: a plain series' period or periods, in rows.
     rng: a seed or a generator. A fitted model always gives the same result for the same rows.
     """
 
     def __init__(
         self,
-        rule: str | PublishedRule = "auto",
+        rule: Rule = "auto",
         *,
         transition: Simulator | GaussianModel | None = None,
         sensor: Simulator | GaussianModel | Likelihood | None = None,
         periodic: Periods = None,
         periodic_observations: Periods = None,
+        periodic_controls: Periods = None,
         bounds: Bounds = None,
         missing: Missing = None,
         memory: Sequence[float] | None = None,
         power: float | None = None,
         atoms: int | None = None,
         kernel: Kernel | None = None,
+        state_kernel: Kernel | None = None,
+        season: float | Sequence[float] | None = None,
         rng: int | np.random.Generator | None = None,
     ) -> None:
-        self.rule, self.transition, self.sensor, self.kernel = rule, transition, sensor, kernel
-        self.periodic, self.periodic_observations, self.bounds, self.missing = (
-            periodic,
-            periodic_observations,
-            bounds,
-            missing,
-        )
-        self.memory, self.power, self.atoms, self.rng = memory, power, atoms, rng
+        self.rule, self.transition, self.sensor = rule, transition, sensor
+        self.periodic, self.periodic_observations = periodic, periodic_observations
+        self.periodic_controls, self.bounds, self.missing = periodic_controls, bounds, missing
+        self.memory, self.power, self.atoms, self.season = memory, power, atoms, season
+        self.kernel, self.state_kernel, self.rng = kernel, state_kernel, rng
         self._fitted: Fitted | None = None
         self._recipe()
 
@@ -112,6 +115,17 @@ class KernelBayesFilter:
             else f"<details><summary>Candidates</summary>{self.candidates_.to_html()}</details>"
         )
         return f"<pre>{escape(repr(self))}</pre>{table}"
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The settings by name, as in scikit-learn."""
+        return {name: getattr(self, name) for name in signature(KernelBayesFilter).parameters}
+
+    def set_params(self, **settings: Any) -> Self:
+        """Change settings, as in scikit-learn. They take effect at the next `fit`."""
+        if unknown := set(settings) - set(self.get_params()):
+            raise InputError(f"there is no setting {unknown.pop()!r}; there are {', '.join(self.get_params())}")
+        vars(self).update(KernelBayesFilter(**self.get_params() | settings).get_params())
+        return self
 
     @property
     def fitted(self) -> Fitted:
@@ -152,7 +166,13 @@ class KernelBayesFilter:
         declared = Declared(self.periodic, self.bounds, self.periodic_observations, self.missing)
         with one_thread(), _bar(desc="fitting", unit=" candidates") as bar:
             self._fitted = learn(
-                runs, self._recipe(), declared, ordered, seed, self._recorded(seed), lambda _: bar.update()
+                runs,
+                self._recipe(),
+                declared,
+                ordered,
+                seed,
+                recorded.as_json(self.get_params(), seed),
+                lambda _: bar.update(),
             )
         return self
 
@@ -169,7 +189,7 @@ class KernelBayesFilter:
 
     def start(self, prior: Any = None) -> Tracker:
         """For live use. `prior` is for row 0: samples (n, state), an `Embedding`, or a `Posterior`'s last step."""
-        position = saving.Position(self.fitted.ensemble.start(None if prior is None else self._belief(prior)))
+        position = Position(self.fitted.ensemble.start(None if prior is None else self._belief(prior)))
         return Tracker(self.fitted, position, self._code)
 
     @overload
@@ -263,46 +283,25 @@ class KernelBayesFilter:
 
     def save(self, path: PathLike) -> None:
         """To netCDF. A given transition, sensor or kernel is not stored, and must be passed to `load`."""
-        saving.save(path, "model", self.fitted, self.fitted.settings, self._code)
+        models.save(path, "model", self.fitted, self.fitted.settings, self._code)
 
     @classmethod
     def restored(cls, fitted: Fitted, **code: Any) -> "KernelBayesFilter":
-        settings = json.loads(fitted.settings)
-        rule, model = settings["rule"], cls()
-        model.rule = PublishedRule(**rule) if isinstance(rule, dict) else rule
-        model.periodic, model.periodic_observations, model.bounds = (
-            settings[name] and dict(settings[name]) for name in ("periodic", "periodic_observations", "bounds")
-        )
-        model.missing, model.memory, model.power, model.atoms = (
-            settings[name] for name in ("missing", "memory", "power", "atoms")
-        )
-        model.transition, model.sensor, model.kernel = (code.get(name) for name in ("transition", "sensor", "kernel"))
-        model.rng, model._fitted = fitted.seed, fitted
+        model = cls()
+        vars(model).update(recorded.from_json(fitted.settings, model.get_params()) | code, _fitted=fitted)
         return model
 
     @property
     def _code(self) -> dict[str, Any]:
-        return {"transition": self.transition, "sensor": self.sensor, "kernel": self.kernel}
+        return {role: getattr(self, role) for role in recorded.CODE}
 
     def _recipe(self) -> Recipe:
-        memory = None if self.memory is None else tuple(np.ravel(self.memory).astype(float).tolist())
-        return Recipe(self.rule, self.transition, self.sensor, self.kernel, memory, self.power, self.atoms)
-
-    def _recorded(self, seed: int) -> str:
-        """The settings as JSON. Mappings become pairs, as their keys may be numbers."""
-        keyed = {
-            name: getattr(self, name) and list(getattr(self, name).items())
-            for name in ("periodic", "periodic_observations", "bounds")
-        }
-        code = {role: part and type(part).__name__ for role, part in self._code.items()}
-        plain = {
-            "rule": asdict(self.rule) if is_dataclass(self.rule) else self.rule,
-            "missing": self.missing,
-            "memory": self.memory,
-            "power": self.power,
-            "atoms": self.atoms,
-        }
-        return json.dumps(plain | keyed | code | {"seed": seed}, default=lambda value: np.asarray(value).tolist())
+        memory, season = (
+            None if given is None else tuple(np.ravel(given).astype(float).tolist())
+            for given in (self.memory, self.season)
+        )
+        parts = self.rule, self.transition, self.sensor, self.kernel
+        return Recipe(*parts, memory, self.power, self.atoms, self.state_kernel, season)
 
     def _belief(self, prior: Any) -> Belief:
         states = self.fitted.schema.states

@@ -1,24 +1,42 @@
-"""Frozen dataclasses as a Dataset: a JSON tree, and the arrays packed end to end by type.
+"""Tagged dataclasses as a Dataset: a JSON tree, and the arrays packed end to end by type.
 
-Loading builds only the classes that it is handed, by filling in their fields, so it never runs a file's code.
+Loading builds only classes that have a tag, by filling in their fields, so it never runs a file's code.
 """
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import fields, is_dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
+from kbfilter.core.tags import CLASSES, TAGS
 
 
-def encode(root: Any, classes: Iterable[type], code: Mapping[str, Any]) -> xr.Dataset:
-    """`code` names the user's own callables, which are left out and must be passed again to `decode`."""
-    allowed, roles = set(classes), {id(function): role for role, function in code.items()}
+@dataclass(eq=False)
+class Node:
+    """An object as plain data."""
+
+    tag: str
+    fields: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.fields[name]
+
+
+class Code(NamedTuple):
+    """The place of one of the user's own functions."""
+
+    role: str
+
+
+def encode(root: Any, code: Mapping[str, Any]) -> xr.Dataset:
+    """`code` names the user's own callables, which are left out and must be passed again to `build`."""
+    roles = {id(function): role for role, function in code.items()}
     buffers: dict[str, list[Array]] = {}
     seen: dict[int, int] = {}
     nodes: list[Any] = []
@@ -46,10 +64,10 @@ def encode(root: Any, classes: Iterable[type], code: Mapping[str, Any]) -> xr.Da
             parts = buffers.setdefault(value.dtype.name, [])
             parts.append(value.ravel(order))
             return {"array": value.dtype.name, "start": sum(map(len, parts[:-1])), "shape": value.shape, "order": order}
-        if type(value) not in allowed:
-            raise InputError(f"cannot save a {type(value).__name__}")
-        names = [field.name for field in fields(value)] if is_dataclass(value) else value._fields
-        return {"class": type(value).__name__, "fields": {name: visit(getattr(value, name)) for name in names}}
+        if type(value) not in TAGS:
+            raise InputError(f"cannot save a {type(value).__name__}; make it a dataclass and mark it with `stored`")
+        names = [field.name for field in fields(value)]
+        return {"class": TAGS[type(value)], "fields": {name: visit(getattr(value, name)) for name in names}}
 
     tree = json.dumps({"root": visit(root), "nodes": nodes}).encode()
     packed = {name: np.concatenate(parts) for name, parts in buffers.items()} | {"tree": np.frombuffer(tree, np.uint8)}
@@ -57,10 +75,11 @@ def encode(root: Any, classes: Iterable[type], code: Mapping[str, Any]) -> xr.Da
     return dataset.assign_attrs(checksum=checksum(dataset))
 
 
-def decode(dataset: xr.Dataset, classes: Iterable[type], code: Mapping[str, Any]) -> Any:
+def unpack(dataset: xr.Dataset) -> Any:
+    """The stored root as plain data: numbers, text, arrays, tuples, dicts, `Node` and `Code`."""
     if checksum(dataset) != dataset.attrs["checksum"]:
         raise ValueError("its checksum is wrong")
-    allowed, tree = {kind.__name__: kind for kind in classes}, json.loads(dataset["tree"].to_numpy().tobytes())
+    tree = json.loads(dataset["tree"].to_numpy().tobytes())
     built: list[Any] = []
 
     def visit(value: Any) -> Any:
@@ -70,13 +89,7 @@ def decode(dataset: xr.Dataset, classes: Iterable[type], code: Mapping[str, Any]
             return value
         if "dict" in value:
             return {key: visit(item) for key, item in value["dict"].items()}
-        if "node" in value:
-            return built[value["node"]]
-        if code.get(role := value["code"]) is None:
-            raise InputError(
-                f"this model uses your own {role}, and a file holds no code; pass it again: load(path, {role}=...)"
-            )
-        return code[role]
+        return built[value["node"]] if "node" in value else Code(value["code"])
 
     for node in tree["nodes"]:
         if "array" in node:
@@ -88,8 +101,44 @@ def decode(dataset: xr.Dataset, classes: Iterable[type], code: Mapping[str, Any]
             )
             built.append(flat.reshape(node["shape"], order=node["order"]).copy("K"))
         else:
-            built.append(allowed[node["class"]](**{name: visit(item) for name, item in node["fields"].items()}))
+            built.append(Node(node["class"], {name: visit(item) for name, item in node["fields"].items()}))
     return visit(tree["root"])
+
+
+def rewritten(root: Any, rewrite: Callable[[Any], Any]) -> Any:
+    """Replace each `Node`, innermost first. What is shared stays shared."""
+    done: dict[Node, Any] = {}
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Node):
+            if value not in done:
+                done[value] = rewrite(Node(value.tag, visit(value.fields)))
+            return done[value]
+        if isinstance(value, dict):
+            return {key: visit(item) for key, item in value.items()}
+        return tuple(map(visit, value)) if type(value) is tuple else value
+
+    return visit(root)
+
+
+def build(root: Any, code: Mapping[str, Any]) -> Any:
+    """From plain data to objects, with the user's `code` back in its places."""
+
+    def given(value: Any) -> Any:
+        if not isinstance(value, Code):
+            return value
+        if code.get(role := value.role) is None:
+            raise InputError(
+                f"this model uses your own {role}, and a file holds no code; pass it again: load(path, {role}=...)"
+            )
+        return code[role]
+
+    def built(node: Node) -> Any:
+        if node.tag not in CLASSES:
+            raise InputError(f"the file holds a {node.tag!r}; import the module that defines it before loading")
+        return CLASSES[node.tag](**{name: given(value) for name, value in node.fields.items()})
+
+    return rewritten(root, built)
 
 
 def checksum(dataset: xr.Dataset) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import expit, gammaln
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
 from kbfilter.models.examples import Pairs
 from kbfilter.regression.basis import Regression
 from kbfilter.regression.lengths import tune_design
@@ -13,9 +14,10 @@ from kbfilter.regression.lengths import tune_design
 SHAPES = np.array([0.25, 0.5, 1, 2, 4, 8, 16, 50, 1000])
 NEWTON_STEPS = 5
 RANK = 96
-DOUBT = 0.15
+SHRINKAGE = 0.15
 
 
+@stored("count-sensor")
 @dataclass(frozen=True)
 class CountSensor:
     """Negative binomial counts, of variance rate + rate² / shape. A channel of 0s and 1s is Bernoulli.
@@ -96,7 +98,7 @@ class CountSensor:
         logs, probes = np.split(self.log_rate(points), [len(self.channels)])
         least, most, usual = self.log_range
         return np.asarray(
-            usual + (logs.clip(least, most) - usual) / (1 + (DOUBT * np.einsum("pn,pn->n", probes, probes)) ** 2)
+            usual + (logs.clip(least, most) - usual) / (1 + (SHRINKAGE * np.einsum("pn,pn->n", probes, probes)) ** 2)
         )
 
     def without(self, fold: int) -> "CountSensor":

@@ -1,6 +1,6 @@
 """Training rows in standard units, joined end to end and dealt into folds of whole blocks."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class Examples:
     counts: Array  # (channel,) which channels hold counts, and so were left unscaled
     memory: tuple[float, ...] = ()
     rank: int = 256  # the most bumps that a regression may have
+    control_angles: Array = field(default_factory=lambda: np.zeros(0, bool))  # (control,)
 
     @cached_property
     def known(self) -> Array:

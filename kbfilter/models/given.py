@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from kbfilter.core.arrays import Array, scattered
 from kbfilter.core.errors import InputError
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import Space
 from kbfilter.regression.ridge import equal_rows
 
@@ -86,6 +87,7 @@ def standard_covariance(model: GaussianModel, space: Space, role: str) -> Array:
     return np.asarray(model.matrix(space.size, role) / np.outer(space.scale, space.scale))
 
 
+@stored("given-motion")
 @dataclass(frozen=True)
 class GivenMotion:
     function: Callable[..., ArrayLike]
@@ -133,6 +135,7 @@ class GivenMotion:
         return self
 
 
+@stored("given-sensor")
 @dataclass(frozen=True)
 class GivenSensor:
     function: Callable[..., ArrayLike]

@@ -1,11 +1,12 @@
-"""Memory of the observations, kept outside the filters. Both kinds are causal and can stop and resume."""
+"""Running averages, which are causal and can stop and resume."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import lapack
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Rows
 from kbfilter.embeddings.space import lift
 
@@ -21,6 +22,7 @@ def running_average(values: Array, rate: float, start: Array) -> Array:
     return np.asarray(lapack.dtbtrs(bands, pushes, uplo="L", diag="U")[0].reshape(values.shape))
 
 
+@stored("running-averages")
 @dataclass(frozen=True)
 class RunningAverages:
     """Exponential averages of the observations and controls, over the cells that are present."""
@@ -45,21 +47,3 @@ class RunningAverages:
                 sums[run, k] = running_average(cells[run], rate, start[k])
         averages = sums[:, :, 0] / (sums[:, :, 1] + 1e-30)
         return averages.reshape(len(rows), -1), sums[:, :, 1].mean(2), sums[-1]
-
-
-@dataclass(frozen=True)
-class Innovations:
-    """Removes the part of each reading that the one before predicts, where sensor errors persist.
-
-    The channels double. A reading goes to the second half as y_t − ρ y_{t−1}, or stays in the first half
-    where ρ is 0 or the one before is missing.
-    """
-
-    persistence: Array  # (channel,) ρ
-
-    def __call__(self, rows: Rows, carried: Array | None) -> tuple[Rows, Array]:
-        now = rows.observations
-        before = np.vstack([np.full(now.shape[1], np.nan, now.dtype) if carried is None else carried, now[:-1]])
-        before[np.isinf(rows.elapsed)] = np.nan
-        fresh = np.where(self.persistence != 0, now - self.persistence.astype(now.dtype) * before, np.nan)
-        return replace(rows, observations=np.c_[np.where(np.isnan(fresh), now, np.nan), fresh]), now[-1]

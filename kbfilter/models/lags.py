@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
 from kbfilter.models.examples import Examples
 from kbfilter.models.motion import LearnedMotion
 
@@ -17,6 +18,7 @@ def with_lags(examples: Examples, lags: int) -> Examples:
     return replace(examples, states=states, memory=(1.0,) * (lags - 1))
 
 
+@stored("lag-motion")
 @dataclass(frozen=True)
 class LagMotion:
     """After the lags, an atom holds the noise that it last drew, until an observation replaces its value.

@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, pad_to, scattered
+from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.tags import stored
 from kbfilter.models.examples import Examples
 from kbfilter.regression.committee import Committee
 from kbfilter.regression.noise import NoiseDraws, fit_noise
@@ -44,6 +45,7 @@ class Moves(NamedTuple):
         return cls(later, inputs, angles, examples.velocities[later].T, examples.folds[later])
 
 
+@stored("learned-motion")
 @dataclass(frozen=True)
 class LearnedMotion:
     trend: Trend | Committee
@@ -79,9 +81,8 @@ class LearnedMotion:
         score = float(noise.log_density(residuals.T[None]).mean() - np.log(spreads).sum(0).mean())
         usual = examples.rows.controls[moves.rows[scattered(len(moves.rows), 4096)]].T.astype(np.float32)
         remembered = np.outer([1, *examples.memory], np.median(spreads, axis=1)).ravel()
-        step_spread = pad_to(remembered, examples.states.shape[1], 0, 1.0)
         is_timed = len(moves.inputs) > len(remembered) + len(usual)
-        return cls(trend, NoiseDraws(noise), examples.memory, usual, is_timed, step_spread, score)
+        return cls(trend, NoiseDraws(noise), examples.memory, usual, is_timed, remembered, score)
 
     def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
         size = self.noise.shape.size

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import wrap, wrap_where
 from kbfilter.models.examples import Pairs
 from kbfilter.regression.noise import ChannelNoise
@@ -12,6 +13,7 @@ from kbfilter.regression.ridge import equal_rows
 from kbfilter.regression.trend import Trend, fit_trend
 
 
+@stored("reading-sensor")
 @dataclass(frozen=True)
 class ReadingSensor:
     channels: Array

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
 from kbfilter.models.counts import CountSensor
 from kbfilter.models.examples import Pairs
 from kbfilter.models.readings import ReadingSensor
@@ -25,6 +26,7 @@ def piled_ends(readings: Array) -> Array:
     return ends
 
 
+@stored("saturating-sensor")
 @dataclass(frozen=True)
 class SaturatingSensor:
     """Whether a reading is at an end is a yes-or-no channel of its own. The rest are ordinary readings."""

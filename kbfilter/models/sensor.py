@@ -6,9 +6,9 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
 from kbfilter.models.counts import CountSensor
-from kbfilter.models.examples import Examples
-from kbfilter.models.history import Innovations
+from kbfilter.models.examples import Examples, Pairs
 from kbfilter.models.readings import ReadingSensor
 from kbfilter.models.saturation import SaturatingSensor, piled_ends
 from kbfilter.regression.ridge import equal_rows
@@ -41,6 +41,7 @@ class Sensor(Protocol):
     def without(self, fold: int) -> Self: ...
 
 
+@stored("sensor-bank")
 @dataclass(frozen=True)
 class SensorBank:
     """Independent sensors on separate channels. A channel that none of them reads is ignored."""
@@ -69,9 +70,8 @@ class SensorBank:
             parts.append(SaturatingSensor.fit(*given, ends) if np.isfinite(ends).any() else ReadingSensor.fit(*given))
         return cls(tuple(parts), len(pairs.observations))
 
-    def with_innovations(self, examples: Examples, innovations: Innovations) -> "SensorBank":
-        """Add a sensor for the channels that `innovations` appends."""
-        pairs = examples.pairs(innovations(examples.rows, None)[0].observations)
+    def doubled(self, pairs: Pairs) -> "SensorBank":
+        """Add a sensor for the second half of the channels of `pairs`."""
         channels = self.size + useful_channels(pairs.observations[self.size :])
         added = ReadingSensor.fit(pairs, channels, np.zeros(len(channels), bool))
         return SensorBank((*self.parts, added), 2 * self.size)

@@ -1,15 +1,18 @@
 """What a model has learned, drawn over the data. Reached as `model.plot`."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.errors import InputError
 from kbfilter.data.fitted import Fitted
 from kbfilter.data.schema import Role
 from kbfilter.data.sequences import read_batch
-from kbfilter.embeddings.belief import Belief
+from kbfilter.embeddings.belief import Belief, Rows
+from kbfilter.filters.protocol import Forecaster
 from kbfilter.plots.style import BLUE, GREY, axes_or_new, legend_above, plain
 
 MOST_DATA, MOST_DRAWS = 3000, 500
@@ -30,18 +33,16 @@ class ModelPlots:
         ax: Axes | None = None,
     ) -> Axes:
         """Each step's change in one `state`, `against` where it started."""
-        role, transition, rng = self._schema.states, self._filter.transition, np.random.default_rng(0)
+        role, rng = self._schema.states, np.random.default_rng(0)
         runs = read_batch(states=states, controls=controls).runs
         paths = [role.read(run) for run in runs]
         before, after = np.concatenate([path[:-1] for path in paths]), np.concatenate([path[1:] for path in paths])
-        drives = np.concatenate([self._schema.controls.read(run)[1:] for run in runs]).astype(np.float32)
+        drives = np.concatenate([self._schema.controls.read(run)[1:] for run in runs])
         rows = self._some(before)
-        drawn = np.array(
-            [_draw(transition.predict(self._at(before[row]), drives[row], 1.0, int(row)), rng) for row in rows]
-        )
+        drawn = np.array([self._moved(before[row], drives[row], int(row), rng) for row in rows])
         j = role.columns.position(state, "state")
         changes = [
-            role.space.difference(end[:, : role.space.size], start)[:, j] * role.space.scale[j]
+            role.space.difference(end, start)[:, j] * role.space.scale[j]
             for start, end in ((before, after), (before[rows], drawn))
         ]
         return self._compared(
@@ -56,14 +57,26 @@ class ModelPlots:
         runs = read_batch(states=states, observations=observations).runs
         points, readings = (np.concatenate([part.read(run) for run in runs]) for part in (self._schema.states, role))
         rows, j = self._some(points), role.columns.position(channel, "channel")
-        drawn = np.array(
-            [_draw(self._filter.update.observe(self._at(points[row]), rng), rng)[: role.space.size] for row in rows]
-        )
+        drawn = np.array([self._sensed(points[row], int(row), rng) for row in rows])
         values = [role.space.restore(role.space.fold(part))[:, j] for part in (readings, drawn)]
         return self._compared(ax, points, rows, against, *values, _label(role, j))
 
-    def _at(self, state: Array) -> Belief:
-        return self._filter.transition.start(Belief(state[:, None].astype(np.float32), np.ones(1, np.float32)))
+    def _moved(self, state: Array, control: Array, row: int, rng: np.random.Generator) -> Array:
+        rows = replace(self._empty(2), controls=np.array([control, control]), numbers=np.array([row, row + 1]))
+        points, weights = self._filter.run(self._at(state), rows)[0].cloud[1:].atoms()
+        return _draw(Belief(points[0], weights[0]), rng)
+
+    def _sensed(self, state: Array, seed: int, rng: np.random.Generator) -> Array:
+        if not isinstance(self._filter, Forecaster):
+            raise InputError("this rule has no model of the sensor to draw from")
+        return _draw(next(self._filter.observe(self._at(state), self._empty(1), seed)), rng)
+
+    def _at(self, state: Array) -> Any:
+        return self._filter.start(Belief.even(state[:, None]))
+
+    def _empty(self, count: int) -> Rows:
+        widths = self._schema.observations.space.size, self._schema.controls.space.size
+        return Rows.empty(count, *widths)
 
     @staticmethod
     def _some(points: Array) -> Array:

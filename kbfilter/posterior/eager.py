@@ -16,8 +16,8 @@ from kbfilter.core.limits import require_within
 from kbfilter.data.arguments import as_corner, as_count, as_path, as_points, as_probability
 from kbfilter.data.frame import Frame, gathered, without_zone
 from kbfilter.embeddings.embedding import Embedding, as_orders
-from kbfilter.embeddings.kernels import GaussianKernel
 from kbfilter.embeddings.space import TURN, Space
+from kbfilter.embeddings.units import in_user_units
 from kbfilter.io import files, results
 from kbfilter.recovery import boxes, modes, moments
 from kbfilter.recovery.density import Density
@@ -91,17 +91,16 @@ class Posterior:
         return Posterior(self._series.marginal(chosen), frame, self._settings)
 
     def embedding(self, t: int, track: int = 0) -> Embedding:
-        """The weighted atoms behind the step at position `t`, before any repair or smoothing.
+        """The weighted atoms behind the step at position `t`, under the lead filter's own kernel.
 
-        A posterior that was loaded from a file has a thinned copy of them.
+        Points come as they are, before any repair or smoothing, and a Gaussian atom as its sigma points.
+        A posterior that was loaded from a file has points drawn from its density.
         """
         step = np.arange(np.prod(self.frame.shape)).reshape(-1, len(self))[track, t]
-        points, weights = self._series.take(np.array([step])).parts[0].embeddings()
-        space, used = self.space, weights[0] != 0
-        kernel = GaussianKernel(
-            space.scale / 2, period=np.where(space.angles, TURN * space.scale, np.nan) if space.has_angles else None
-        )
-        return Embedding(space.restore(points[0].T[used]), weights[0, used], kernel).normalised()
+        part = self._series.take(np.array([step])).parts[0]
+        (points, weights), kernel = part.embeddings(), in_user_units(part.kernel, self.space)
+        used = weights[0] != 0
+        return Embedding(self.space.restore(points[0].T[used]), weights[0, used], kernel).normalised()
 
     def mean(self) -> xr.DataArray:
         """(time, state). For an angle, the mean direction."""

@@ -14,12 +14,13 @@ from kbfilter.data.columns import Columns
 from kbfilter.data.frame import Frame
 from kbfilter.data.sequences import Table
 from kbfilter.data.training import Bounds, Periods, declared_space
-from kbfilter.embeddings.belief import Grain
 from kbfilter.embeddings.embedding import Embedding
 from kbfilter.embeddings.kernels import RadialKernel
+from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import Space
+from kbfilter.embeddings.units import in_standard_units
 from kbfilter.posterior.eager import Posterior
-from kbfilter.recovery.cloud import Cloud
+from kbfilter.recovery.cloud import Points
 from kbfilter.recovery.estimate import Pending
 from kbfilter.recovery.series import Series
 
@@ -69,8 +70,10 @@ def _pending(embedding: Embedding, space: Space) -> Pending:
     spacing = _spacing(points, weights, embedding, space)
     # Cancelling signs leaves noise that the repaired weights no longer show.
     sharpness = float(effective_count(weights) / effective_count(np.maximum(weights, 0))) ** 0.5
-    grain = Grain(1e-3 * spacing, 0.5 * spacing, sharpness, MOST_POOLED_ATOMS, slight=0)
-    return Pending.plain(Cloud(points.T[None], weights[None], grain), space)
+    resolution = Resolution(1e-3 * spacing, 0.5 * spacing, sharpness, MOST_POOLED_ATOMS, slight=0)
+    return Pending.plain(
+        Points(points.T[None], weights[None], resolution, in_standard_units(embedding.kernel, space)), space
+    )
 
 
 def _spacing(points: Array, weights: Array, embedding: Embedding, space: Space) -> Array:

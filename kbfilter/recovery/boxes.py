@@ -81,8 +81,8 @@ def _mass(mixture: Mixture, lower: Array, upper: Array, points: int) -> Array:
     marginals = ndtr(above / spreads) - ndtr(below / spreads)
     masses = marginals.prod(2)
     # Whatever the correlation, a component's mass lies in this range. Most components need nothing more.
-    doubt = marginals.min(2) - np.maximum(1 - (1 - marginals).sum(2), 0)
-    stakes = weights * doubt
+    slack = marginals.min(2) - np.maximum(1 - (1 - marginals).sum(2), 0)
+    stakes = weights * slack
     counts = np.where(stakes > 0.003, points, GENZ_POINTS) * (stakes > 2e-3 / points)
     for count in np.unique(counts[counts > 0]).tolist():
         step, component = np.nonzero(counts == count)

@@ -1,15 +1,19 @@
-"""One filter's embeddings over a stretch of rows, and the density that each one stands for."""
+"""One filter's beliefs over a stretch of rows, and the density that each one stands for."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from scipy.special import ndtr
 
-from kbfilter.core.arrays import Array, systematic_indices
-from kbfilter.embeddings.belief import Grain
+from kbfilter.core.arrays import Array, effective_count, systematic_indices
+from kbfilter.embeddings.belief import USUAL_KERNEL, Belief
+from kbfilter.embeddings.kernels import Kernel
 from kbfilter.embeddings.mixture import Mixture
-from kbfilter.embeddings.pooling import pool_atoms
+from kbfilter.embeddings.pooling import Resolution, pool_atoms
 from kbfilter.embeddings.space import TURN, Space, wrap
 from kbfilter.recovery.repair import repair
 
@@ -17,81 +21,143 @@ FINEST = 1e-7  # single precision resolves no less
 GOLDEN = 0.6180339887
 
 
+class Cloud(ABC):
+    """A belief at each step, in the user's coordinates."""
+
+    kernel: Kernel
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, steps: slice | Array) -> Self: ...
+
+    @abstractmethod
+    def mean(self) -> Array:
+        """(step, coordinate), where no coordinate is an angle."""
+
+    @abstractmethod
+    def recover(self, space: Space, most_components: int) -> Mixture:
+        """A density at each step."""
+
+    @abstractmethod
+    def atoms(self) -> tuple[Array, Array]:
+        """Points (step or 1, coordinate, atom) and weights (step, atom), signs and all."""
+
+    @abstractmethod
+    def diagnostics(self) -> tuple[Array, Array]:
+        """Each step's effective number of atoms, and its negative weight."""
+
+    @property
+    @abstractmethod
+    def bytes(self) -> int: ...
+
+
 @dataclass(frozen=True)
-class Cloud:
-    points: Array  # (step, coordinate, atom), or (1, coordinate, atom) where the atoms are fixed
-    weights: Array  # (step, atom), summing to 1; they may be negative only where every step has the same atoms
-    grain: Grain
-    density: Mixture | None = None  # where it is known already, and the atoms were drawn from it
+class Gaussians(Cloud):
+    """Gaussian atoms, which are a density already."""
+
+    density: Mixture
+    kernel: Kernel = USUAL_KERNEL
 
     @classmethod
-    def of(cls, density: Mixture) -> "Cloud":
-        """Atoms with the density's own mean and covariance: a cross about each component."""
-        size = density.size
+    def gather(cls, beliefs: Sequence[Belief], size: int) -> "Gaussians":
+        """The first `size` coordinates of beliefs whose atoms are Gaussians."""
+        shape = len(beliefs), max(len(belief.weights) for belief in beliefs)
+        density = Mixture(np.zeros(shape), np.zeros((*shape, size)), np.tile(np.eye(size), (*shape, 1, 1)))
+        for step, belief in enumerate(beliefs):
+            assert belief.covariances is not None
+            used = step, slice(len(belief.weights))
+            density.weights[used], density.means[used] = belief.weights, belief.points[:size].T
+            density.covariances[used] = belief.covariances[:, :size, :size]
+        return cls(density, beliefs[0].kernel)
+
+    def __len__(self) -> int:
+        return len(self.density)
+
+    def __getitem__(self, steps: slice | Array) -> Self:
+        return replace(self, density=self.density[steps])
+
+    def mean(self) -> Array:
+        return self.density.mean()
+
+    def recover(self, space: Space, most_components: int) -> Mixture:
+        return self.density.trimmed().reduced(most_components)
+
+    def atoms(self) -> tuple[Array, Array]:
+        """A cross of sigma points about each Gaussian, which has its mean and covariance."""
+        density, size = self.density, self.density.size
         cross = np.sqrt(size) * np.c_[np.eye(size), -np.eye(size)]
         points = (density.means[..., None] + density.roots @ cross).transpose(0, 2, 1, 3)
         weights = np.repeat(density.weights, 2 * size, 1) / (2 * size)
-        return cls(points.reshape(len(density), size, -1), weights, Grain(np.ones(size), np.ones(size), 1, 1), density)
+        return points.reshape(len(density), size, weights.shape[1]), weights
+
+    def diagnostics(self) -> tuple[Array, Array]:
+        return effective_count(self.density.weights), np.zeros(len(self))
+
+    @property
+    def bytes(self) -> int:
+        return self.density.covariances.nbytes
+
+
+@dataclass(frozen=True)
+class Points(Cloud):
+    points: Array  # (step, coordinate, atom), or (1, coordinate, atom) where the atoms are fixed
+    weights: Array  # (step, atom), summing to 1; they may be negative only where every step has the same atoms
+    resolution: Resolution
+    kernel: Kernel = USUAL_KERNEL
+
+    @classmethod
+    def gather(cls, beliefs: Iterable[Belief], count: int, resolution: Resolution) -> "Points":
+        """From `count` beliefs with equally many atoms. Coordinates beyond those of the resolution are left out.
+
+        Copying each at once lets the next reuse its memory, which is in cache.
+        """
+        size, rest = len(resolution.blur), iter(beliefs)
+        first = next(rest)
+        points, weights = first.points[None, :size], np.empty((count, len(first.weights)), first.weights.dtype)
+        weights[0] = first.weights
+        for step, belief in enumerate(rest, 1):
+            if belief.points is not first.points:
+                points = points if len(points) > 1 else points.repeat(count, 0)
+                points[step] = belief.points[:size]
+            weights[step] = belief.weights
+        return cls(points, weights, resolution, first.kernel)
 
     def __len__(self) -> int:
         return len(self.weights)
 
-    def __getitem__(self, steps: slice | Array) -> "Cloud":
+    def __getitem__(self, steps: slice | Array) -> Self:
         points = self.points[steps] if len(self.points) > 1 else self.points
-        density = None if self.density is None else self.density[steps]
-        return replace(self, points=points, weights=self.weights[steps], density=density)
+        return replace(self, points=points, weights=self.weights[steps])
 
-    @cached_property
-    def valid_weights(self) -> Array:
-        return self.weights if self.weights.min(initial=0) >= 0 else repair(self.points[0], self.weights)
-
-    @property
-    def repaired_mass(self) -> Array:
-        return np.asarray(abs(self.weights.clip(max=0).sum(1)))
-
-    def mean(self, angles: Array | None = None) -> Array:
-        """(step, coordinate), with the mean direction for any `angles`."""
-        if angles is not None and angles.any():
-            cosine, sine = (
-                replace(self, points=wave(self.points), weights=self.valid_weights).mean() for wave in (np.cos, np.sin)
-            )
-            return np.where(angles, np.arctan2(sine, cosine), self.mean())
-        weights = self.valid_weights
+    def mean(self) -> Array:
+        weights = self._valid_weights
         sums = (self.points @ weights[..., None])[..., 0]  # step by step, so no step's rounding depends on the others
         return np.asarray(sums / weights.sum(1, keepdims=True), float)
 
-    def recover(self, space: Space, most_components: int, most_atoms: int | None = None) -> Mixture:
-        if self.density is not None:
-            return self.density
-        grain = self.grain._replace(blur=np.maximum(self.grain.blur, FINEST))
-        points, weights = thin(self.points, self.valid_weights, most_atoms or grain.most_atoms)
+    def recover(self, space: Space, most_components: int) -> Mixture:
+        resolution = self.resolution._replace(blur=np.maximum(self.resolution.blur, FINEST))
+        points, weights = thin(self.points, self._valid_weights, resolution.most_atoms)
         if not space.is_flat:
             points = _unfolded(points, weights, space)
-        pooled = pool_atoms(points, weights, grain, most_components)
+        pooled = pool_atoms(points, weights, resolution, most_components)
         drift = np.where(space.is_folded, 0, self.mean() - pooled.mean())  # thinning must not move the mean
         return replace(pooled, means=pooled.means + drift[:, None])
 
+    def atoms(self) -> tuple[Array, Array]:
+        return self.points, self.weights
 
-class Tape:
-    """Gathers a cloud step by step. Copying at once lets each step reuse the last one's memory, which is in cache."""
+    def diagnostics(self) -> tuple[Array, Array]:
+        return effective_count(self._valid_weights), abs(self.weights.clip(max=0).sum(1))
 
-    def __init__(self, steps: int, grain: Grain) -> None:
-        self._steps, self._grain, self._done = steps, grain, 0
+    @property
+    def bytes(self) -> int:
+        return self.points.nbytes + self.weights.nbytes
 
-    def append(self, points: Array, weights: Array) -> None:
-        """`points` (coordinate, atom) may have more coordinates than the grain. They are left out."""
-        if not self._done:
-            self._first, self._points = points, points[None, : len(self._grain.blur)]
-            self._weights = np.empty((self._steps, len(weights)), weights.dtype)
-        elif points is not self._first:
-            if len(self._points) == 1:
-                self._points = self._points.repeat(self._steps, 0)
-            self._points[self._done] = points[: len(self._grain.blur)]
-        self._weights[self._done] = weights
-        self._done += 1
-
-    def cloud(self) -> Cloud:
-        return Cloud(self._points, self._weights, self._grain)
+    @cached_property
+    def _valid_weights(self) -> Array:
+        return self.weights if self.weights.min(initial=0) >= 0 else repair(self.points[0], self.weights)
 
 
 def _unfolded(points: Array, weights: Array, space: Space) -> Array:

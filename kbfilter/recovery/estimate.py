@@ -7,11 +7,14 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial import KDTree
 
-from kbfilter.core.arrays import Array, effective_count, pad_to, scattered
-from kbfilter.embeddings.belief import RESTART
+from kbfilter.core.arrays import Array, blocks, pad_to, scattered
+from kbfilter.core.tags import stored
+from kbfilter.embeddings.belief import RESTART, USUAL_KERNEL
+from kbfilter.embeddings.kernels import Kernel
 from kbfilter.embeddings.mixture import Mixture, blend, chain
 from kbfilter.embeddings.space import Space, lift
 from kbfilter.recovery.cloud import Cloud, thin
+from kbfilter.recovery.density import Density
 
 WIDTHS = np.array([0.5, 0.75, 1.0, 1.4, 2.0, 4.0])
 AS_IS = np.r_[WIDTHS == 1, 0.0]
@@ -22,6 +25,7 @@ MIXTURE_BYTES = 5000
 ATOM_BYTES = 2500
 
 
+@stored("region")
 @dataclass(frozen=True)
 class Region:
     """Where the training states lie."""
@@ -62,6 +66,7 @@ def broadened(mixture: Mixture, covariance: Array) -> Mixture:
     return Mixture(np.ones((steps, 1)), mixture.mean()[:, None], np.tile(2 * covariance, (steps, 1, 1, 1)))
 
 
+@stored("widening")
 @dataclass(frozen=True)
 class Widening:
     """How each member's density is stretched into variants: one for each width, then a broad one."""
@@ -87,13 +92,14 @@ class Stored:
     atoms: Array  # (step, coordinate, atom)
     atom_weights: Array  # (step, atom)
     diagnostics: dict[str, Array]
+    kernel: Kernel = USUAL_KERNEL
 
     def __len__(self) -> int:
         return len(self.mixture)
 
     def __getitem__(self, steps: Array) -> "Stored":
         diagnostics = {name: values[steps] for name, values in self.diagnostics.items()}
-        return Stored(self.mixture[steps], self.atoms[steps], self.atom_weights[steps], diagnostics)
+        return Stored(self.mixture[steps], self.atoms[steps], self.atom_weights[steps], diagnostics, self.kernel)
 
     def mean(self) -> Array:
         return self.mixture.mean()
@@ -136,7 +142,11 @@ class Pending:
 
     @property
     def bytes(self) -> int:
-        return sum(cloud.points.nbytes + cloud.weights.nbytes for cloud in self.clouds)
+        return sum(cloud.bytes for cloud in self.clouds)
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.clouds[0].kernel
 
     def mean(self) -> Array:
         if len(self.clouds) == 1:
@@ -155,41 +165,41 @@ class Pending:
 
     @cached_property
     def diagnostics(self) -> dict[str, Array]:
-        def averaged(values: list[Array]) -> Array:
-            return np.asarray((self.shares * np.transpose(values)).sum(1))
-
-        found = {
-            "effective_atoms": averaged([effective_count(cloud.valid_weights) for cloud in self.clouds]),
-            "repaired_mass": averaged([cloud.repaired_mass for cloud in self.clouds]),
-        }
+        effective, repaired = (self.shares * np.stack([cloud.diagnostics() for cloud in self.clouds], 2)).sum(2)
+        found = {"effective_atoms": effective, "repaired_mass": repaired}
         if self.region is not None:
             found["outside_training"] = self.region.mass_outside(self.mixture) > 0.5
         return found | self.recorded
 
     def embeddings(self) -> tuple[Array, Array]:
         """Every member's atoms (step, coordinate, atom) with their weights, signs and all."""
-        points = [np.broadcast_to(cloud.points, (len(self), *cloud.points.shape[1:])) for cloud in self.clouds]
-        weights = [cloud.weights * self.shares[:, [k]] for k, cloud in enumerate(self.clouds)]
+        each = [cloud.atoms() for cloud in self.clouds]
+        points = [np.broadcast_to(own, (len(self), *own.shape[1:])) for own, _ in each]
+        weights = [own * self.shares[:, [k]] for k, (_, own) in enumerate(each)]
         return np.concatenate(points, 2), np.concatenate(weights, 1)
 
     def stored(self) -> Stored:
+        """A filter's atoms are often training states, which a result must not give away, so none is kept."""
         count = stored_sizes(self.space.size)[1]
-        thinned = [
-            thin(*self[rows].embeddings(), count) for rows in np.array_split(np.arange(len(self)), 1 + len(self) // 256)
-        ]
-        atoms, weights = (np.concatenate(column, dtype=np.float32) for column in zip(*thinned, strict=True))
-        return Stored(self.mixture, atoms, weights, self.diagnostics)
+        if self.region is None:
+            atoms, weights = thin(*self.embeddings(), count)
+        else:
+            parts = blocks(len(self), count * (self.mixture.components + self.space.size**2))
+            atoms = np.concatenate([Density(self.mixture[rows], self.space).quadrature(count).mT for rows in parts])
+            weights = np.full((len(self), count), 1 / count)
+        return Stored(self.mixture, atoms.astype(np.float32), weights.astype(np.float32), self.diagnostics, self.kernel)
 
 
 Estimate = Pending | Stored
 
 
 def joined(parts: Sequence[Estimate]) -> Stored:
-    stored = [part.stored() for part in parts]
-    count = max(part.atom_weights.shape[1] for part in stored)
+    kept = [part.stored() for part in parts]
+    count = max(part.atom_weights.shape[1] for part in kept)
     return Stored(
-        chain([part.mixture for part in stored]),
-        np.concatenate([pad_to(part.atoms, count, 2) for part in stored]),
-        np.concatenate([pad_to(part.atom_weights, count, 1, 0.0) for part in stored]),
-        {name: np.concatenate([part.diagnostics[name] for part in stored]) for name in stored[0].diagnostics},
+        chain([part.mixture for part in kept]),
+        np.concatenate([pad_to(part.atoms, count, 2) for part in kept]),
+        np.concatenate([pad_to(part.atom_weights, count, 1, 0.0) for part in kept]),
+        {name: np.concatenate([part.diagnostics[name] for part in kept]) for name in kept[0].diagnostics},
+        kept[0].kernel,
     )

@@ -8,6 +8,7 @@ import numpy as np
 from kbfilter.core.arrays import Array
 from kbfilter.embeddings.mixture import chain
 from kbfilter.embeddings.space import Space
+from kbfilter.embeddings.units import on_some
 from kbfilter.recovery import moments
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import Estimate, Pending, Stored, joined
@@ -50,7 +51,11 @@ class Series:
     def marginal(self, coordinates: Array) -> "Series":
         whole = self.stored()
         part = Stored(
-            whole.mixture.marginal(coordinates), whole.atoms[:, coordinates], whole.atom_weights, whole.diagnostics
+            whole.mixture.marginal(coordinates),
+            whole.atoms[:, coordinates],
+            whole.atom_weights,
+            whole.diagnostics,
+            on_some(whole.kernel, coordinates),
         )
         return Series([part], self.space.select(coordinates))
 

@@ -6,9 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from kbfilter.core.arrays import Array, blocks
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import lift
 
 
+@stored("basis")
 @dataclass(frozen=True)
 class Basis:
     """The features (1, z, exp(−|rates · (z − c)|²) for each centre c) of standardised inputs z."""
@@ -65,6 +67,7 @@ class Basis:
         return {width: tuple(part.astype(f"f{width}") for part in parts) for width in (4, 8)}
 
 
+@stored("regression")
 @dataclass(frozen=True)
 class Regression:
     basis: Basis

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
 from kbfilter.regression.trend import Trend
 
 
+@stored("committee")
 @dataclass(frozen=True)
 class Committee:
     trends: tuple[Trend, ...]

@@ -8,9 +8,9 @@ from scipy.special import ndtr, ndtri
 
 from kbfilter.core.arrays import Array, scattered
 from kbfilter.core.memo import Memo
-from kbfilter.embeddings.belief import Grain
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.mixture import Mixture, blend, chain
-from kbfilter.embeddings.pooling import pool_atoms
+from kbfilter.embeddings.pooling import Resolution, pool_atoms
 
 TABLES = 16
 REACH = 64
@@ -23,12 +23,13 @@ def fit_noise(residuals: Array, least: float = 0.02) -> Mixture:
     """A one-step mixture for `residuals` (coordinate, row) of unit spread, with a thin, wide tail."""
     residuals = residuals[:, scattered(residuals.shape[1], 6000)]
     size, count = residuals.shape
-    grain = Grain(np.full(size, least), np.full(size, 2.0), CAUTION, count, slight=0)
-    body = pool_atoms(residuals[None], np.full((1, count), 1 / count), grain, most=6)
+    resolution = Resolution(np.full(size, least), np.full(size, 2.0), CAUTION, count, slight=0)
+    body = pool_atoms(residuals[None], np.full((1, count), 1 / count), resolution, most=6)
     tail = Mixture(np.ones((1, 1)), body.mean()[:, None], 9 * body.covariance()[:, None])
     return blend([body, tail], np.array([[count, 1]]) / (count + 1))
 
 
+@stored("noise-draws")
 @dataclass(frozen=True)
 class NoiseDraws:
     """Quasi-random draws of a noise, from a few ready tables.
@@ -54,6 +55,7 @@ class NoiseDraws:
         return Memo(8 * TABLES)
 
 
+@stored("channel-noise")
 @dataclass(frozen=True)
 class ChannelNoise:
     """Each channel's own distribution, joined by a Gaussian copula, so any subset of channels has a density."""

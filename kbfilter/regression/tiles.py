@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import wrap_where
 
 MARGIN = 0.2  # of the training range, on each side
@@ -20,6 +21,7 @@ Exact = Callable[[Array], tuple[Array, Array]]
 """From inputs (input, point) to a centre and a spread (output, point)."""
 
 
+@stored("tiling")
 @dataclass(frozen=True)
 class Tiling:
     """A box, cut into equal tiles. On each, the centre is a plane and the spread is constant."""

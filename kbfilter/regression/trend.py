@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import lift, wrap_where
 from kbfilter.regression.basis import Regression
 from kbfilter.regression.lengths import tune_design
@@ -19,9 +20,10 @@ LEAST_SPREAD = 1e-5
 SPREAD_RANK = 48
 FREEDOMS = np.array([0.8, 1.5, 3.0, 5.0, 10.0, 100.0])
 WORTHWHILE_NATS = 8.0
-DOUBT = 3.0  # a regression's error repeats at every visit to a place, so it counts for more than its variance
+REVISITS = 3.0  # a regression's error repeats at every visit to a place, so it counts for more than its variance
 
 
+@stored("trend")
 @dataclass(frozen=True)
 class Trend:
     """Away from the data the spread grows, by the regression's own uncertainty."""
@@ -30,7 +32,7 @@ class Trend:
     log_spread: Regression | None  # None where the spread is constant
     spread_range: Array  # (2, output, 1), so that it is never extrapolated
     angles: Array  # (output,) regressed as a cosine and a sine
-    most_doubt: Array  # (output, 1) the most that uncertainty may add to the variance, as a multiple of it
+    most_uncertainty: Array  # (output, 1) the most that uncertainty may add to the variance, as a multiple of it
     tiling: Tiling | None = None
 
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
@@ -54,7 +56,7 @@ class Trend:
         if self.log_spread is not None:
             spread = np.exp(self.log_spread(inputs).clip(-30, 20)).clip(spread, most)
         if len(outputs) > size:
-            spread = spread * _inflation(outputs[size:], self.most_doubt)
+            spread = spread * _inflation(outputs[size:], self.most_uncertainty)
         return _unlift(outputs[:size], self.angles), spread
 
     @property
@@ -88,7 +90,7 @@ def fit_trend(
 
     design = tune_design(inputs, input_angles, folds, lifted, rank, kinds)
     fit = design.solve(lifted, present)
-    probes, most_doubt, inflation = _fit_doubt(design, fit, targets, errors_of(fit.held_out))
+    probes, most_uncertainty, inflation = _fit_uncertainty(design, fit, targets, errors_of(fit.held_out))
     log_spread, spread = _fit_spread(design, errors_of(fit.held_out) / inflation, kinds)
     for _ in range(3):
         # Rows count for less where the noise is wide, and where they look like outliers.
@@ -105,28 +107,30 @@ def fit_trend(
     spread_range = np.stack([spread.min(1), spread.max(1)])[..., None].astype(np.float32)
     centre = design.regression(np.concatenate([fit.coefficients, probes], 1))
     residuals = errors / (spread * inflation)
-    return Trend(centre, log_spread, spread_range, angles, most_doubt), residuals[:, np.argsort(order)]
+    return Trend(centre, log_spread, spread_range, angles, most_uncertainty), residuals[:, np.argsort(order)]
 
 
-def _inflation(probed: Array, most_doubt: Array) -> Array:
+def _inflation(probed: Array, most_uncertainty: Array) -> Array:
     probes, bumps = probed[:-1], probed[-1]
     # Beyond the last bump the probes fade out, and nothing at all is known.
-    doubt = DOUBT * np.einsum("pn,pn->n", probes, probes) + most_doubt * np.maximum(1 - 2 * bumps, 0) ** 2
-    return np.asarray(np.sqrt(1 + np.minimum(doubt, most_doubt)))
+    uncertainty = (
+        REVISITS * np.einsum("pn,pn->n", probes, probes) + most_uncertainty * np.maximum(1 - 2 * bumps, 0) ** 2
+    )
+    return np.asarray(np.sqrt(1 + np.minimum(uncertainty, most_uncertainty)))
 
 
-def _fit_doubt(design: Design, fit: Solution, targets: Array, errors: Array) -> tuple[Array, Array, Array]:
-    """The extra outputs' coefficients, each target's limit on doubt, and the held-out inflation of its spread."""
+def _fit_uncertainty(design: Design, fit: Solution, targets: Array, errors: Array) -> tuple[Array, Array, Array]:
+    """The extra outputs' coefficients, each target's limit on uncertainty, and the held-out inflation of its spread."""
     size = design.basis.linear_size
     is_curved = fit.coefficients[-1, : len(targets), size:].any(1, keepdims=True)
     variances = [np.ma.masked_invalid(part).var(1, keepdims=True).filled(0.0) for part in (targets, errors)]
-    most_doubt = (is_curved * variances[0] / (variances[1] + LEAST_SPREAD**2)).astype(np.float32)
+    most_uncertainty = (is_curved * variances[0] / (variances[1] + LEAST_SPREAD**2)).astype(np.float32)
     if not is_curved.any():
-        return fit.coefficients[:, :0], most_doubt, np.ones(1)
+        return fit.coefficients[:, :0], most_uncertainty, np.ones(1)
     probes = design.probes(np.isfinite(targets).mean(0))
     bumps = np.broadcast_to(np.arange(probes.shape[2]) >= size, probes[:, :1].shape)
     probes = np.concatenate([probes, bumps], 1)
-    return probes, most_doubt, _inflation(design.predict_held_out(probes), most_doubt)
+    return probes, most_uncertainty, _inflation(design.predict_held_out(probes), most_uncertainty)
 
 
 def _unlift(lifted: Array, angles: Array) -> Array:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kbfilter.core.arrays import Array, scattered
-from kbfilter.embeddings.belief import Grain, Rows
+from kbfilter.core.tags import stored
+from kbfilter.embeddings.belief import Rows
 from kbfilter.embeddings.mixture import Mixture
-from kbfilter.embeddings.pooling import pool_atoms
+from kbfilter.embeddings.pooling import Resolution, pool_atoms
 from kbfilter.models.examples import Examples
 from kbfilter.regression.ridge import equal_rows
 from kbfilter.regression.trend import MOST_ROWS
@@ -18,10 +19,11 @@ MOST_CORRELATED_CHANNELS = 128
 
 def training_marginal(states: Array) -> Mixture:
     count, size = states.shape
-    grain = Grain(np.full(size, 0.02), np.ones(size), 0.1, count, slight=0)
-    return pool_atoms(states.T[None], np.full((1, count), 1 / count), grain, most=12)
+    resolution = Resolution(np.full(size, 0.02), np.ones(size), 0.1, count, slight=0)
+    return pool_atoms(states.T[None], np.full((1, count), 1 / count), resolution, most=12)
 
 
+@stored("kalman-decoder")
 @dataclass(frozen=True)
 class KalmanDecoder:
     """A Kalman filter whose linear motion and sensor are fitted by least squares. It knows nothing of angles."""

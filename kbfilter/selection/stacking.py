@@ -4,14 +4,16 @@ import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.recovery.estimate import AS_IS, WIDTHS
+from kbfilter.selection.thresholds import (
+    DOUBLING_PRICE,
+    HEDGE_EPISODES,
+    LEAST_SHARE,
+    MEMBER_PRICE,
+    MOST_MEMBERS,
+    WIDTH_PRICE,
+)
 
-MOST_MEMBERS = 4
-MEMBER_PRICE = 0.02  # nats a row; another member makes every step slower
-HEDGED_MEMBER_PRICE = 0.004
-WIDTH_PRICE = 0.008
-LEAST_SHARE = 4e-3
 STRETCHES = 20
-HEDGE_EPISODES = 8
 HEDGE = np.r_[np.select([WIDTHS < 1, WIDTHS < 3], [0, 1], 0.5), 0.15]
 
 
@@ -23,8 +25,8 @@ def best_shares(densities: Array, steps: int = 60) -> Array:
     return shares
 
 
-def stack(densities: Array, hedged: bool) -> Array:
-    """Shares (member, variant) for `densities` (member, row, variant). Earlier members win ties.
+def stack(densities: Array, costs: Array, hedged: bool) -> Array:
+    """Shares (member, variant) for `densities` (member, row, variant), where a step of each `costs` so much.
 
     The best member stands alone and as it is, unless other widths or other members clearly pay.
 
@@ -39,10 +41,11 @@ def stack(densities: Array, hedged: bool) -> Array:
 
     def net_gain(member: int) -> float:
         gains = logs([*chosen, member]) - logs(chosen)
-        return float(gains.mean() - HEDGED_MEMBER_PRICE) if hedged else _sure_gain(gains) - MEMBER_PRICE
+        price = DOUBLING_PRICE * np.log2(1 + costs[member] / costs[chosen].sum())
+        return float((gains.mean() if hedged else _sure_gain(gains) - MEMBER_PRICE) - price)
 
     everyone = range(len(densities))
-    chosen = [max(everyone, key=lambda k: logs([k]).mean() - MEMBER_PRICE * (k > 0))]
+    chosen = [max(everyone, key=lambda k: logs([k]).mean() - DOUBLING_PRICE * np.log2(costs[k]))]
     while len(chosen) < min(MOST_MEMBERS, len(densities)):
         gain, member = max((net_gain(k), k) for k in everyone if k not in chosen)
         if gain < 0:

@@ -3,22 +3,18 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, effective_count, evenly
+from kbfilter.core.arrays import Array, evenly
 from kbfilter.embeddings.belief import RESTART, Rows
 from kbfilter.embeddings.mixture import Mixture, chain
-from kbfilter.filters.filtering import Carry, HistoryFilter, Member, Trace
+from kbfilter.filters.protocol import Filter, Trace
 from kbfilter.models.examples import Examples
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import AS_IS, MEMBER_COMPONENTS, WIDTHS, Region, Widening
 from kbfilter.selection.stacking import best_shares
-
-WARM_UP = 25
-HISTORY_WARM_UP = 600
-QUICK_ATOMS, QUICK_COMPONENTS = 96, 3
 
 
 class Stretch(NamedTuple):
@@ -48,29 +44,30 @@ class Trials:
         return Region.around(examples.states[known], examples.space.angles, examples.folds[known])
 
     @cached_property
-    def stretches(self) -> dict[int, list[Stretch]]:
-        return {warm_up: self._stretches(warm_up) for warm_up in (WARM_UP, HISTORY_WARM_UP)}
+    def stretches(self) -> list[Stretch]:
+        return self._stretches(0)
 
     @cached_property
     def sources(self) -> Array:
-        return np.concatenate([stretch.sources for stretch in self.stretches[WARM_UP]])
+        return np.concatenate([stretch.sources for stretch in self.stretches])
 
-    def spaced(self, count: int) -> list[Array]:
-        """About `count` held-out rows in all, as positions within each fold's."""
-        stretches = self.stretches[WARM_UP]
-        return [evenly(len(stretch.held), count // len(stretches)) for stretch in stretches]
+    @cached_property
+    def spaced(self) -> list[Array]:
+        """The rows that get a density, as positions within each fold's held-out rows."""
+        return [evenly(len(stretch.held), self.scored // len(self.stretches)) for stretch in self.stretches]
 
-    def truth(self, count: int) -> Array:
-        pairs = zip(self.stretches[WARM_UP], self.spaced(count), strict=True)
+    @cached_property
+    def truth(self) -> Array:
+        pairs = zip(self.stretches, self.spaced, strict=True)
         return np.asarray(self.runs.states[np.concatenate([stretch.sources[rows] for stretch, rows in pairs])])
 
-    def run(self, name: str, member: Member) -> "Trial":
+    def run(self, name: str, member: Filter[Any]) -> "Trial":
         self.on_trial(name)
-        stretches = self.stretches[HISTORY_WARM_UP if isinstance(member, HistoryFilter) else WARM_UP]
         traces = []
-        for stretch in stretches:
-            cloud, log_likelihood, trust, _ = member.without(stretch.fold).run(Carry(), stretch.rows)
-            traces.append(Trace(cloud[stretch.held], log_likelihood[stretch.held], trust[stretch.held], Carry()))
+        for stretch in self._stretches(member.warm_up):
+            held_out = member.without(stretch.fold)
+            (cloud, log_likelihood, trust), _ = held_out.run(held_out.start(None), stretch.rows)
+            traces.append(Trace(cloud[stretch.held], log_likelihood[stretch.held], trust[stretch.held]))
         self.tried.append(Trial(name, member, traces, self))
         return self.tried[-1]
 
@@ -103,54 +100,30 @@ class Trials:
 @dataclass(eq=False)
 class Trial:
     name: str
-    member: Member
+    member: Filter[Any]
     traces: list[Trace]
     trials: Trials
 
     @cached_property
-    def errors(self) -> Array:
-        """The mean's error (row, coordinate), in standard units."""
-        examples = self.trials.runs
-        means = np.concatenate([trace.cloud.mean(examples.space.angles) for trace in self.traces])
-        return examples.space.difference(means, examples.states[self.trials.sources])
-
-    @property
-    def squared_error(self) -> float:
-        return float((self.errors**2).sum(1).mean())
-
-    def effective_atoms(self, quantile: float = 0.5) -> float:
-        counts = np.concatenate([effective_count(trace.cloud.weights) for trace in self.traces])
-        return float(np.quantile(counts, quantile))
-
-    @cached_property
-    def rough_score(self) -> float:
-        """The mean log density from a coarse recovery, good enough to compare like with like."""
-        count = 2 * self.trials.scored // 3
-        return _calibrated(self._at_truth(self._recovered(count, QUICK_COMPONENTS, QUICK_ATOMS), count))
-
-    @cached_property
     def mixture(self) -> Mixture:
-        return self._recovered(self.trials.scored, MEMBER_COMPONENTS, None)
+        clouds = [trace.cloud[rows] for trace, rows in zip(self.traces, self.trials.spaced, strict=True)]
+        return chain([cloud.recover(self.trials.examples.space, MEMBER_COMPONENTS) for cloud in clouds])
+
+    @cached_property
+    def errors(self) -> Array:
+        """The mean's error (scored row, coordinate), in standard units."""
+        space = self.trials.examples.space
+        return space.difference(self.mixture.mean(), self.trials.truth)
 
     @cached_property
     def densities(self) -> Array:
         """At the true states (scored row, variant)."""
-        return self._at_truth(self.mixture, self.trials.scored)
-
-    @property
-    def score(self) -> float:
-        return _calibrated(self.densities)
-
-    def _recovered(self, count: int, components: int, atoms: int | None) -> Mixture:
-        clouds = [trace.cloud[rows] for trace, rows in zip(self.traces, self.trials.spaced(count), strict=True)]
-        return chain([cloud.recover(self.trials.examples.space, components, atoms) for cloud in clouds])
-
-    def _at_truth(self, mixture: Mixture, count: int) -> Array:
-        trials, truth = self.trials, self.trials.truth(count)[:, None]
-        variants = Widening(WIDTHS, np.ones((1, len(AS_IS)))).variants(0, mixture, trials.region.covariance)
+        trials, truth = self.trials, self.trials.truth[:, None]
+        variants = Widening(WIDTHS, np.ones((1, len(AS_IS)))).variants(0, self.mixture, trials.region.covariance)
         densities = np.exp(np.hstack([Density(one, trials.examples.space).log_density(truth) for one in variants]))
         return np.asarray(densities + RESTART * densities[:, -1:] + 1e-100)
 
-
-def _calibrated(densities: Array) -> float:
-    return float(np.log(densities @ best_shares(densities)).mean())
+    @cached_property
+    def score(self) -> float:
+        """The mean log density at the truth, once the widths are calibrated."""
+        return float(np.log(self.densities @ best_shares(self.densities)).mean())

@@ -2,6 +2,7 @@
 
 This is the kernel sum rule with local, non-negative weights. It assumes nothing about the motion, and
 never leaves the paths that were seen, so it suits routes that repeat and motion that branches.
+A step costs O(atoms · neighbours).
 """
 
 from dataclasses import dataclass, replace
@@ -12,7 +13,10 @@ from scipy.sparse import csr_array
 from scipy.spatial import KDTree
 
 from kbfilter.core.arrays import Array, scattered
-from kbfilter.embeddings.belief import RESTART, Belief, Grain
+from kbfilter.core.tags import stored
+from kbfilter.embeddings.belief import RESTART, Belief
+from kbfilter.embeddings.kernels import GaussianKernel, Kernel
+from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import lift
 from kbfilter.models.examples import Examples
 
@@ -22,6 +26,7 @@ MEMORY_WEIGHT = 0.45
 BLUR = 0.004
 
 
+@stored("analogues")
 @dataclass(frozen=True)
 class Analogues:
     atoms: Array  # (coordinate, atom)
@@ -32,6 +37,7 @@ class Analogues:
     neighbours: int
     folds: Array  # (atom,)
     hidden_fold: int = -1
+    extrapolates = False
 
     @classmethod
     def fit(cls, examples: Examples, neighbours: int, most: int | None = None) -> "Analogues":
@@ -45,12 +51,22 @@ class Analogues:
         return cls(atoms, before, drives, examples.state_angles, metric, neighbours, examples.folds[later])
 
     @property
-    def grain(self) -> Grain:
+    def resolution(self) -> Resolution:
         blur = np.full(len(self.atoms), BLUR)
-        return Grain(blur, 3 * blur, 1.0, 384)
+        return Resolution(blur, 3 * blur, 1.0, 384)
+
+    @property
+    def cost(self) -> float:
+        return 15 + len(self.folds) * (self.neighbours + 15) / 1500
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        """As wide as the neighbourhood that an atom hands its weight to, were the atoms spread along a path."""
+        return GaussianKernel(max(BLUR, self.neighbours / self.atoms.shape[1]))
 
     def start(self, prior: Belief | None = None) -> Belief:
-        return Belief(self.atoms, self._usual if prior is None else onto_nearest(prior, self.atoms, self.angles))
+        weights = self._usual if prior is None else onto_nearest(prior, self.atoms, self.angles)
+        return Belief(self.atoms, weights, self.kernel)
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         weights = self.matrix @ belief.weights
@@ -60,9 +76,9 @@ class Analogues:
             gaps = np.fmax(abs(self.controls - drive), 0) / CONTROL_WIDTH  # an unknown control fits all
             weights *= 1 / (1 + (gaps * gaps).sum(0)) ** 2
             weights /= weights.sum()
-        return Belief(self.atoms, weights)
+        return Belief(self.atoms, weights, self.kernel)
 
-    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
+    def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         restarts = RESTART * self._usual
         ratio = later / (self.matrix @ before.weights + restarts + 1e-30)
         return np.asarray(before.weights * ((self._reversed @ ratio.T).T + (ratio @ restarts)[..., None]))

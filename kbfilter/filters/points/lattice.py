@@ -1,8 +1,12 @@
-"""Fixed atoms on a lattice: in one or two dimensions, a prediction is one matrix product."""
+"""Fixed atoms on a lattice, also known as the point-mass filter.
+
+In one or two dimensions a few hundred atoms resolve the posterior with no sampling noise. The sum rule is then one
+product with the matrix of transition chances, at O(atoms²) a step, and the backward pass is its transpose.
+"""
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 
@@ -11,8 +15,11 @@ from scipy.ndimage import binary_dilation, binary_fill_holes
 
 from kbfilter.core.arrays import Array, scattered
 from kbfilter.core.memo import Memo
-from kbfilter.embeddings.belief import RESTART, Belief, Grain
-from kbfilter.filters.points.particles import MovingAtoms
+from kbfilter.core.tags import stored
+from kbfilter.embeddings.belief import RESTART, Belief
+from kbfilter.embeddings.kernels import GaussianKernel, Kernel
+from kbfilter.embeddings.pooling import Resolution
+from kbfilter.filters.points.particles import Particles
 from kbfilter.models.motion import LearnedMotion
 
 MOST_ATOMS = 900
@@ -21,29 +28,38 @@ MOST_LEAK = 0.02
 MOST_ENTRIES = 3_000_000  # in all the matrices that the training controls call for
 MOST_SETTINGS = 200
 GUESSES = 512
-USUAL_SHIFT, WORST_SHIFT = 0.08, 0.3  # spreads of the noise, by which half a notch may move the state
+USUAL_SHIFT, WORST_SHIFT = 0.08, 0.3  # spreads of the noise, by which half a quantum may move the state
 
-Setting = tuple[int | None, ...]  # each control's notch, or None where it is unknown
+Setting = tuple[int | None, ...]  # each control in quanta, or None where it is unknown
 
 
+@dataclass(slots=True)
+class Landed(Belief):
+    """A prediction on the lattice that was made from particles."""
+
+    particles: Belief = field(kw_only=True)
+
+
+@stored("lattice")
 @dataclass(frozen=True)
 class Lattice:
     """The lattice covers the training states and a margin. A belief that heads beyond it is handed to
-    moving atoms, and comes back when it returns.
+    particles, and comes back when it returns.
 
-    Controls are rounded to notches that the noise cannot tell apart, and each setting has a matrix of its own.
+    Controls are quantised more finely than the noise can tell, and each setting has a matrix of its own.
     """
 
     motion: LearnedMotion
-    beyond: MovingAtoms
+    beyond: Particles
     origin: Array  # (coordinate,)
     spacing: Array  # (coordinate,)
     cells: Array  # the atom at each lattice position, or −1
     atoms: Array  # (coordinate, atom)
-    notches: tuple[float, ...] = ()  # one size for each control
+    quanta: tuple[float, ...] = ()  # one size for each control
+    extrapolates = True
 
     @classmethod
-    def covering(cls, motion: LearnedMotion, beyond: MovingAtoms, spacing: Array, inputs: Array) -> "Lattice | None":
+    def covering(cls, motion: LearnedMotion, beyond: Particles, spacing: Array, inputs: Array) -> "Lattice | None":
         """None where the lattice would need too many atoms or matrices to be the faster choice.
 
         `inputs` (input, move) are the motion's own training inputs.
@@ -60,47 +76,55 @@ class Lattice:
         used = binary_fill_holes(binary_dilation(used, iterations=margin))
         if not 32 <= used.sum() <= MOST_ATOMS:
             return None
-        notches = tuple(_notch(motion, inputs, control) for control in range(len(spacing), len(inputs)))
-        settings = len(np.unique(np.rint(inputs[len(spacing) :].T / notches), axis=0))
+        quanta = tuple(_quantum(motion, inputs, control) for control in range(len(spacing), len(inputs)))
+        settings = len(np.unique(np.rint(inputs[len(spacing) :].T / quanta), axis=0))
         if settings > min(MOST_SETTINGS, MOST_ENTRIES / used.sum() ** 2):
             return None
         cells = np.where(used, used.cumsum().reshape(shape) - 1, -1)
         atoms = np.ascontiguousarray((origin + spacing * np.argwhere(used)).T, np.float32)
-        return cls(motion, replace(beyond, count=atoms.shape[1]), origin, spacing, cells, atoms, notches)
+        return cls(motion, replace(beyond, count=atoms.shape[1]), origin, spacing, cells, atoms, quanta)
 
     @property
-    def grain(self) -> Grain:
-        return Grain(0.45 * self.spacing, 0 * self.spacing, SHARPNESS, MOST_ATOMS)
+    def resolution(self) -> Resolution:
+        return Resolution(0.45 * self.spacing, 0 * self.spacing, SHARPNESS, MOST_ATOMS)
+
+    @property
+    def cost(self) -> float:
+        return 6 + len(self.atoms.T) ** 2 / 20_000
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return GaussianKernel(self.spacing)
 
     def start(self, prior: Belief | None = None) -> Belief:
-        return Belief(self.atoms, self._usual) if prior is None else self._landed(self.beyond.start(prior))
+        return Belief(self.atoms, self._usual, self.kernel) if prior is None else self._landed(self.beyond.start(prior))
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         if belief.points is not self.atoms:
             return self._landed(self.beyond.predict(belief, control, elapsed, row))
         weights = belief.weights.dot(self._matrix(control))
         if weights[-1] < MOST_LEAK:
-            return Belief(self.atoms, weights[:-1])
+            return Belief(self.atoms, weights[:-1], self.kernel)
         return self.beyond.advance(belief, control, elapsed, row, RESTART)
 
-    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
+    def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         if before.points is self.atoms and predicted.points is self.atoms:
             return np.asarray(before.weights * ((later / predicted.weights) @ self._matrix(control)[:, :-1].T))
-        if predicted.points is self.atoms:
-            predicted = Belief(predicted.latent[0], predicted.latent[1], predicted.latent[2])
+        if isinstance(predicted, Landed):
+            predicted = predicted.particles
             later = self._taken_off(predicted, later)
-        return self.beyond.retrace(before, predicted, later, control, elapsed)
+        return self.beyond.backward(before, predicted, later, control, elapsed)
 
     def without(self, fold: int) -> "Lattice":
         return replace(self, motion=self.motion.without(fold), beyond=self.beyond.without(fold))
 
     def _matrix(self, control: Array) -> Array:
         """The chance of each move (from, to). One more column holds the chance of leaving the lattice."""
-        return self._matrices.get(self._setting(control.tolist()) if self.notches else (), self._built)
+        return self._matrices.get(self._setting(control.tolist()) if self.quanta else (), self._built)
 
     def _setting(self, control: list[float]) -> Setting:
-        pairs = zip(control, self.notches, strict=True)
-        return tuple([None if math.isnan(value) else round(value / notch) for value, notch in pairs])
+        pairs = zip(control, self.quanta, strict=True)
+        return tuple([None if math.isnan(value) else round(value / quantum) for value, quantum in pairs])
 
     @cached_property
     def _matrices(self) -> Memo[Setting, Array]:
@@ -108,7 +132,7 @@ class Lattice:
 
     def _built(self, setting: Setting) -> Array:
         if None not in setting:
-            return self._chances(np.multiply(np.array(setting, float), self.notches))
+            return self._chances(np.multiply(np.array(setting, float), self.quanta))
         # An unknown control takes the values that it had in training.
         usual = self.motion.usual_controls.T
         counts = Counter(
@@ -149,25 +173,25 @@ class Lattice:
         weights = np.bincount(cells + 1, belief.weights, len(cells) + 1)
         if weights[0] > MOST_LEAK / 10:
             return belief
-        airborne = () if belief.parents is None else (belief.points, belief.weights, belief.parents)
-        return Belief(self.atoms, (weights[1:] + RESTART * self._usual).astype(np.float32), latent=airborne)
+        weights = (weights[1:] + RESTART * self._usual).astype(np.float32)
+        return Landed(self.atoms, weights, self.kernel, particles=belief)
 
-    def _taken_off(self, airborne: Belief, later: Array) -> Array:
-        """Share each cell's weight among the moving atoms that landed in it."""
-        cells = self._cells_of(airborne.points)
-        totals = np.bincount(cells + 1, airborne.weights)[cells + 1]
-        return np.asarray(later[..., cells] * (cells >= 0) * airborne.weights / totals + 1e-20)
+    def _taken_off(self, particles: Belief, later: Array) -> Array:
+        """Share each cell's weight among the particles that landed in it."""
+        cells = self._cells_of(particles.points)
+        totals = np.bincount(cells + 1, particles.weights)[cells + 1]
+        return np.asarray(later[..., cells] * (cells >= 0) * particles.weights / totals + 1e-20)
 
 
-def _notch(motion: LearnedMotion, inputs: Array, control: int) -> float:
+def _quantum(motion: LearnedMotion, inputs: Array, control: int) -> float:
     """The coarsest rounding of one input that hardly moves the state, at its usual values and at its extremes."""
     inputs = inputs[:, np.r_[scattered(inputs.shape[1], 500), inputs[control].argmin(), inputs[control].argmax()]]
     inputs, signs = np.tile(inputs, 2), np.repeat([-1, 1], inputs.shape[1])
-    (centre, spread), notch = motion.trend(inputs), 4.0
-    while notch > 1e-3:
-        moved, widened = motion.trend(inputs + np.outer(np.arange(len(inputs)) == control, signs * notch / 2))
+    (centre, spread), quantum = motion.trend(inputs), 4.0
+    while quantum > 1e-3:
+        moved, widened = motion.trend(inputs + np.outer(np.arange(len(inputs)) == control, signs * quantum / 2))
         shifts = ((moved - centre) / (spread * motion.noise.shape.detail.T)) ** 2 + 2 * np.log(widened / spread) ** 2
         if shifts.sum(0).mean() < USUAL_SHIFT**2 and shifts.sum(0).max() < WORST_SHIFT**2:
             break
-        notch *= 0.75
-    return notch
+        quantum *= 0.75
+    return quantum

@@ -1,27 +1,43 @@
-"""Atoms that travel with the motion model. It serves any state, at the cost of evaluating the model each step."""
+"""Particles: point atoms that travel with the motion model.
+
+Each step resamples the atoms and draws a successor for each, so the sum rule is done by simulation (Gordon, Salmond
+and Smith 1993). It needs only draws of the motion, and keeps any shape of posterior, but the number of atoms that
+it needs grows exponentially with the state's width. A step costs one evaluation of the model for each atom.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from kbfilter.core.arrays import Array, blocks, pad_to, rough_order, row_key, scattered, systematic_indices
-from kbfilter.embeddings.belief import RESTART, Belief, Grain
+from kbfilter.core.tags import stored
+from kbfilter.embeddings.belief import RESTART, Belief
+from kbfilter.embeddings.kernels import Kernel, standard_kernel
+from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import Space, lift
 from kbfilter.models.motion import Motion
 
-SCOUT_SHARE = 16
-MOST_DOUBT = 0.3
-DOUBT_MEMORY = 0.8
+RESTARTED_SHARE = 16
+MOST_RESTART = 0.3
+RESTART_MEMORY = 0.8
 FAR = 1e6
-RETRACED_ATOMS = 160
-RETRACE_WIDTH = 0.6
+BACKWARD_ATOMS = 160
+BACKWARD_WIDTH = 0.6
 
 
+@dataclass(slots=True)
+class Offspring(Belief):
+    """A prediction, which knows the atom that each of its atoms came from."""
+
+    parents: Array = field(kw_only=True)
+
+
+@stored("particles")
 @dataclass(frozen=True)
-class MovingAtoms:
-    """The last sixteenth of the atoms are scouts, drawn afresh from the training states at every step.
+class Particles:
+    """The last sixteenth of the atoms are restarts, drawn afresh from the training states at every step.
 
     Their weight is tiny while the belief explains the observations better than they do. When it does not,
     their weight compounds from step to step until they take over, so a lost target is found again.
@@ -33,30 +49,40 @@ class MovingAtoms:
     count: int
     seed: int
     restart: float = RESTART
+    extrapolates = True
 
     @classmethod
-    def around(cls, states: Array, motion: Motion, space: Space, count: int, seed: int) -> "MovingAtoms":
+    def around(cls, states: Array, motion: Motion, space: Space, count: int, seed: int) -> "Particles":
         usual = np.random.default_rng(seed).permutation(states[scattered(len(states), 4096)])
         return cls(motion, space, np.ascontiguousarray(usual.T, np.float32), count, seed)
 
     @property
-    def grain(self) -> Grain:
+    def resolution(self) -> Resolution:
         spread = self.motion.step_spread[: self.space.size]
-        return Grain(0.03 * spread, spread, 1.0, 2048)
+        return Resolution(0.03 * spread, spread, 1.0, 2048)
+
+    @property
+    def cost(self) -> float:
+        return 40 + self.count / 10
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        """The one that the backward pass uses."""
+        return standard_kernel(np.sqrt(2) * BACKWARD_WIDTH * self.resolution.fallback, self.space.angles)
 
     def start(self, prior: Belief | None = None) -> Belief:
-        points = self._scouts[:, : self.count].copy()
+        points = self._restarts[:, : self.count].copy()
         if prior is not None:
             # The user's prior says nothing about memory, which comes from the training states.
             chosen = systematic_indices(prior.weights, self._settled)
             points[: len(prior.points), : self._settled] = prior.points[:, chosen]
-        return Belief(points, self._with_scouts(np.ones(self._settled, np.float32), self.restart))
+        return Belief(points, self._with_restarts(np.ones(self._settled, np.float32), self.restart), self.kernel)
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
-        doubt = self.restart + DOUBT_MEMORY * float(belief.weights[self._settled :].sum())
-        return self.advance(belief, control, elapsed, row, min(doubt, MOST_DOUBT))
+        restart = self.restart + RESTART_MEMORY * float(belief.weights[self._settled :].sum())
+        return self.advance(belief, control, elapsed, row, min(restart, MOST_RESTART))
 
-    def advance(self, belief: Belief, control: Array, elapsed: float, row: int, doubt: float) -> Belief:
+    def advance(self, belief: Belief, control: Array, elapsed: float, row: int, restart: float) -> Offspring:
         key, settled, size = row_key(self.seed, row), self._settled, self.space.size
         # Resampling by the root of the weight keeps unlikely ideas alive; sorting spreads the draws evenly.
         roots, order = np.sqrt(belief.weights), rough_order(belief.points[0])
@@ -64,22 +90,23 @@ class MovingAtoms:
         points = np.empty((len(belief.points), self.count), np.float32)
         points[:, :settled], importance = self.motion.move(belief.points.take(parents, 1), control, elapsed, key)
         first = row * (self.count - settled) % self.usual_states.shape[1]
-        points[:, settled:] = self._scouts[:, first : first + self.count - settled]
+        points[:, settled:] = self._restarts[:, first : first + self.count - settled]
         if not self.space.is_flat:
             points[:size] = self.space.fold(points[:size].T).T
         # Motion that diverges through a long gap must not overflow.
         points.clip(-FAR, FAR, out=points)
-        return Belief(points, self._with_scouts(roots.take(parents) * importance, doubt), parents)
+        weights = self._with_restarts(roots.take(parents) * importance, restart)
+        return Offspring(points, weights, self.kernel, parents=parents)
 
-    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
+    def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         """Kernel Bayes' rule backwards: an atom hands its weight to the parents of the atoms around it.
 
         It needs no transition density, so it serves simulators and states with memory too.
         """
-        assert predicted.parents is not None
+        assert isinstance(predicted, Offspring)
         settled, shares = self._settled, np.atleast_2d(later)
-        if later.ndim == 1 and np.count_nonzero(later) > RETRACED_ATOMS:
-            shares = np.bincount(systematic_indices(later, RETRACED_ATOMS), minlength=self.count)[None]
+        if later.ndim == 1 and np.count_nonzero(later) > BACKWARD_ATOMS:
+            shares = np.bincount(systematic_indices(later, BACKWARD_ATOMS), minlength=self.count)[None]
         handed = np.zeros(shares.shape, np.float32)
         for chosen, near in self._nearness(predicted.points, np.flatnonzero(shares.any(0))):
             handed += (shares[:, chosen] / near.dot(predicted.weights)).astype(np.float32) @ near
@@ -91,7 +118,7 @@ class MovingAtoms:
 
     def _nearness(self, points: Array, chosen: Array) -> Iterator[tuple[Array, Array]]:
         """A kernel (chosen, atom) a little narrower than one step's noise, in pieces that fit the cache."""
-        angles, widths = self._retrace_kernel
+        angles, widths = self._backward_kernel
         scaled = lift(points, angles) / widths
         scaled -= scaled[:, chosen[len(chosen) // 2], None]
         precision = np.float32 if abs(scaled[:, chosen]).max() < 200 else np.float64  # the squares below cancel
@@ -103,25 +130,25 @@ class MovingAtoms:
             yield chosen[some], np.exp(exponents.clip(-40, 0, out=exponents), out=exponents)
 
     @cached_property
-    def _retrace_kernel(self) -> tuple[Array, Array]:
-        spread = self.motion.step_spread
+    def _backward_kernel(self) -> tuple[Array, Array]:
+        spread = pad_to(self.motion.step_spread, len(self.usual_states), 0, 1.0)
         angles = pad_to(self.space.angles, len(spread), 0, False)
-        return angles, (RETRACE_WIDTH * np.r_[spread, spread[angles]][:, None]).astype(np.float32)
+        return angles, (BACKWARD_WIDTH * np.r_[spread, spread[angles]][:, None]).astype(np.float32)
 
-    def without(self, fold: int) -> "MovingAtoms":
+    def without(self, fold: int) -> "Particles":
         return replace(self, motion=self.motion.without(fold))
 
-    def _with_scouts(self, settled: Array, doubt: float) -> Array:
+    def _with_restarts(self, settled: Array, restart: float) -> Array:
         weights = np.empty(self.count, np.float32)
-        np.multiply(settled, (1 - doubt) / settled.sum(), out=weights[: self._settled])
-        weights[self._settled :] = doubt / (self.count - self._settled)
+        np.multiply(settled, (1 - restart) / settled.sum(), out=weights[: self._settled])
+        weights[self._settled :] = restart / (self.count - self._settled)
         return weights
 
     @cached_property
     def _settled(self) -> int:
-        return self.count - self.count // SCOUT_SHARE
+        return self.count - self.count // RESTARTED_SHARE
 
     @cached_property
-    def _scouts(self) -> Array:
+    def _restarts(self) -> Array:
         examples = self.usual_states.shape[1]
         return np.asarray(self.usual_states.take(np.arange(examples + self.count) % examples, 1))

@@ -10,16 +10,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Belief
 from kbfilter.filters.points.update import DensityUpdate
 
 GATE = 6.0  # standard deviations; past this, a linear correction cannot be trusted
 
 
+@stored("shift-update")
 @dataclass(frozen=True)
 class ShiftUpdate:
     density: DensityUpdate
     has_density = True
+
+    @property
+    def extrapolates(self) -> bool:
+        return self.density.extrapolates
 
     def prepare(self, observations: Array) -> list[Array]:
         return list(observations)
@@ -38,7 +44,7 @@ class ShiftUpdate:
             return self.density.apply(belief, (evidence, None))
         gain = np.linalg.solve(covariance, weighted @ points.T).T
         fit = miss @ np.linalg.solve(covariance, miss) + np.linalg.slogdet(2 * np.pi * covariance)[1]
-        return Belief((points - gain @ misses).astype(np.float32), weights), -0.5 * float(fit)
+        return Belief((points - gain @ misses).astype(np.float32), weights, belief.kernel), -0.5 * float(fit)
 
     def observe(self, belief: Belief, rng: np.random.Generator) -> Belief:
         return self.density.observe(belief, rng)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kbfilter.core.arrays import Array, blocks, systematic_indices
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Belief
 from kbfilter.models.sensor import SensorBank
 
@@ -19,6 +20,7 @@ Likelihood = tuple[Array, Array, float]
 """Each atom's likelihood relative to the peak, tempered and plain, and the log of that peak."""
 
 
+@stored("density-update")
 @dataclass(frozen=True)
 class DensityUpdate:
     sensor: SensorBank
@@ -26,7 +28,12 @@ class DensityUpdate:
     atoms: Array | None = None  # the transition's fixed atoms, whose likelihoods are computed ahead
     has_density = True
 
+    @property
+    def extrapolates(self) -> bool:
+        return not any(part.is_curved for part in self.sensor.parts)
+
     def prepare(self, observations: Array) -> list[tuple[Array, Likelihood | None]]:
+        observations = observations.astype(np.float32)
         if self.atoms is None:
             return [(row, None) for row in observations]
         count = self.atoms.shape[1]
@@ -44,7 +51,7 @@ class DensityUpdate:
         weights = belief.weights * tempered
         weights /= total
         fit = total if self.power == 1 else belief.weights.dot(plain)
-        return Belief(belief.points, weights), log_peak + math.log(fit)
+        return Belief(belief.points, weights, belief.kernel), log_peak + math.log(fit)
 
     def observe(self, belief: Belief, rng: np.random.Generator) -> Belief:
         points = belief.points[:, systematic_indices(belief.weights, DRAWS)]

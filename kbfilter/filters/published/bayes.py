@@ -8,6 +8,7 @@ import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.memo import Memo
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Belief
 from kbfilter.embeddings.conditional import bayes_weights
 from kbfilter.embeddings.features import LowRankFeatures
@@ -17,6 +18,7 @@ Evidence = tuple[Array, Array, int] | None
 LEAST_SIMILARITY = 1e-12
 
 
+@stored("example-observations")
 @dataclass(frozen=True)
 class ExampleObservations:
     """One complete observation per atom, and their features under a kernel."""
@@ -57,6 +59,7 @@ class ExampleObservations:
         return Memo(64)
 
 
+@stored("bayes-update")
 @dataclass(frozen=True)
 class BayesUpdate:
     """See `bayes_weights`. A step costs O(n r²)."""
@@ -64,7 +67,7 @@ class BayesUpdate:
     examples: ExampleObservations
     ridge: float
     clipped: bool
-    has_density = False
+    has_density = extrapolates = False
 
     def prepare(self, observations: Array) -> list[Evidence]:
         return self.examples.prepare(observations)
@@ -78,7 +81,7 @@ class BayesUpdate:
         total = weights.sum()
         # An observation unlike every example leaves weights that are all rounding, or that cancel out.
         is_sound = total > max(1e-9, 1e-3 * abs(weights).sum())
-        return Belief(belief.points, weights / total) if is_sound else belief, math.log(similarity)
+        return Belief(belief.points, weights / total, belief.kernel) if is_sound else belief, math.log(similarity)
 
     def observe(self, belief: Belief, rng: np.random.Generator) -> Belief:
         return self.examples.observe(belief)

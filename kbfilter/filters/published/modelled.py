@@ -6,39 +6,34 @@ from functools import cached_property
 import numpy as np
 
 from kbfilter.core.arrays import Array, row_key
-from kbfilter.embeddings.belief import Belief, Grain
+from kbfilter.core.tags import stored
+from kbfilter.embeddings.belief import Belief
 from kbfilter.embeddings.kernels import GaussianKernel
-from kbfilter.filters.published.atoms import TrainingAtoms
+from kbfilter.filters.published.atoms import OnTrainingAtoms, TrainingAtoms
 from kbfilter.models.given import GivenMotion
 
 HERD = 48
 DRAWS_EACH = 8
 
 
+@stored("model-sum-rule")
 @dataclass(frozen=True)
-class ModelSumRule:
+class ModelSumRule(OnTrainingAtoms):
     """For a known function plus Gaussian noise, the predicted embedding has a closed form (Nishiyama et al. 2020)."""
 
     atoms: TrainingAtoms
     motion: GivenMotion
 
-    @property
-    def grain(self) -> Grain:
-        return self.atoms.grain
-
-    def start(self, prior: Belief | None = None) -> Belief:
-        return self.atoms.start(prior)
-
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         near = self._near(control, row) if len(control) else self._near_uncontrolled
         return self.atoms.believe(self.atoms.expressed(belief.weights @ near @ self.atoms.features.whitener))
 
-    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
+    def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         near, whitener = (
             self._near(control, 0) if len(control) else self._near_uncontrolled,
             self.atoms.features.whitener,
         )
-        return self.atoms.retrace(before, predicted, later, lambda function: near @ (whitener @ function))
+        return self.atoms.backward(before, predicted, later, lambda function: near @ (whitener @ function))
 
     def without(self, fold: int) -> "ModelSumRule":
         return replace(self, atoms=self.atoms.without(fold))
@@ -55,6 +50,7 @@ class ModelSumRule:
         return self._near(np.zeros(0), 0)
 
 
+@stored("herded-sum-rule")
 @dataclass(frozen=True)
 class HerdedSumRule(ModelSumRule):
     """The kernel Monte Carlo filter (Kanagawa et al. 2016): herd points from the posterior, and simulate each."""

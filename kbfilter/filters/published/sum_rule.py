@@ -6,13 +6,15 @@ from functools import cached_property
 import numpy as np
 
 from kbfilter.core.arrays import Array
-from kbfilter.embeddings.belief import Belief, Grain
+from kbfilter.core.tags import stored
+from kbfilter.embeddings.belief import Belief
 from kbfilter.embeddings.features import LowRankFeatures
-from kbfilter.filters.published.atoms import TrainingAtoms
+from kbfilter.filters.published.atoms import OnTrainingAtoms, TrainingAtoms
 
 
+@stored("sum-rule")
 @dataclass(frozen=True)
-class SumRule:
+class SumRule(OnTrainingAtoms):
     """μ = (G + nεI)⁻¹ G₊ (G + nεI)⁻¹ G w (Fukumizu, Song and Gretton 2013), at O(n r) a step.
 
     Controls, and the log of the elapsed time where steps are uneven, multiply the inner kernel.
@@ -23,13 +25,6 @@ class SumRule:
     drives: Array  # (control, atom), the control that moved each atom on
     joint: LowRankFeatures  # of a state beside its control
     drive_width: float
-
-    @property
-    def grain(self) -> Grain:
-        return self.atoms.grain
-
-    def start(self, prior: Belief | None = None) -> Belief:
-        return self.atoms.start(prior)
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         if len(self.drives):
@@ -45,11 +40,11 @@ class SumRule:
         drive = np.r_[control, np.log(elapsed)][: len(self.drives)]
         return np.asarray(self._advance * self._likeness(self.joint.landmarks[:, len(self.successors) :].T, drive))
 
-    def retrace(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
+    def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         if not len(self.drives):
-            return self.atoms.retrace(before, predicted, later, self._expected_features.dot)
+            return self.atoms.backward(before, predicted, later, self._expected_features.dot)
         advance = self.advance(control, elapsed)
-        return self.atoms.retrace(before, predicted, later, lambda function: self.near @ (advance.T @ function))
+        return self.atoms.backward(before, predicted, later, lambda function: self.near @ (advance.T @ function))
 
     def without(self, fold: int) -> "SumRule":
         fewer = replace(self, atoms=self.atoms.without(fold))

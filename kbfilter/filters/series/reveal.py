@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kbfilter.core.arrays import Array, log_sum_exp
+from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Belief
 from kbfilter.embeddings.space import Space
 
@@ -13,13 +14,14 @@ WIDTH = 0.2  # of the predictive spread
 FREEDOM = 6
 
 
+@stored("reveal-update")
 @dataclass(frozen=True)
 class RevealUpdate:
     """Atoms that foresaw the value gain weight, which settles any earlier gaps. Then every atom takes the value."""
 
     states: Space
     observations: Space
-    has_density = True
+    has_density = extrapolates = True
 
     def prepare(self, observations: Array) -> list[Array]:
         return list(self.states.standardise(self.observations.restore(observations)))
@@ -41,7 +43,7 @@ class RevealUpdate:
         if len(points) > 2 * size:
             points[size + seen] += gaps
         rescaling = float(np.log(self.observations.scale / self.states.scale)[seen].sum())
-        return Belief(points, np.exp(logs - total).astype(np.float32)), total + rescaling
+        return Belief(points, np.exp(logs - total).astype(np.float32), belief.kernel), total + rescaling
 
     def observe(self, belief: Belief, rng: np.random.Generator) -> Belief:
         return Belief(

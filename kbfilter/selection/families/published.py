@@ -1,29 +1,28 @@
-"""Build the published filters, and search for their bandwidths and ridges."""
+"""Candidates under the published rules, whose bandwidths and ridges are searched."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from kbfilter.core.arrays import Array, scattered
-from kbfilter.embeddings.belief import Transition, Update
 from kbfilter.embeddings.features import LowRankFeatures
-from kbfilter.embeddings.kernels import Kernel, RadialKernel
+from kbfilter.embeddings.kernels import Kernel, RadialKernel, standard_kernel
 from kbfilter.embeddings.space import TURN
-from kbfilter.filters.filtering import Filter
-from kbfilter.filters.published.atoms import TrainingAtoms, standard_kernel
+from kbfilter.filters.published.atoms import TrainingAtoms
 from kbfilter.filters.published.bayes import BayesUpdate, ExampleObservations
-from kbfilter.filters.published.kalman import KalmanSumRule
-from kbfilter.filters.published.kalman_update import KalmanUpdate
+from kbfilter.filters.published.kalman import KalmanSumRule, KalmanUpdate
 from kbfilter.filters.published.modelled import HerdedSumRule, ModelSumRule
 from kbfilter.filters.published.sum_rule import SumRule
+from kbfilter.filters.weighted import Transition, Update, WeightedFilter
 from kbfilter.models.examples import Examples
 from kbfilter.models.given import GivenMotion
 from kbfilter.models.sensor import useful_channels
+from kbfilter.selection.family import Family
+from kbfilter.selection.parts import Parts
 from kbfilter.selection.settings import PublishedRule, Settings
-from kbfilter.selection.trials import Trial, Trials
 
 MOST_ATOMS = 2000
 SEARCH_ATOMS = 800
@@ -39,7 +38,6 @@ class Builder:
     examples: Examples
     settings: Settings
     most_atoms: int
-    thrift: float = 1.0  # a share of the usual ranks
     _features: dict[tuple[str, float | None], LowRankFeatures] = field(default_factory=dict)
 
     @cached_property
@@ -67,10 +65,12 @@ class Builder:
             "state_ridge": 8e-4,
             "observation_ridge": 1.5e-2,
         }
-        free: dict[str, Any] = {name: float(value) for name, value in guess.items() if getattr(rule, name) is None}
+        free: dict[str, Any] = {
+            name: float(f"{value:.2g}") for name, value in guess.items() if getattr(rule, name) is None
+        }
         return replace(rule, **free)
 
-    def build(self, rule: PublishedRule) -> Filter:
+    def build(self, rule: PublishedRule) -> WeightedFilter[Any]:
         assert rule.state_bandwidth and rule.observation_bandwidth and rule.state_ridge and rule.observation_ridge
         examples, (channels, values) = self.examples, self.readings
         states = examples.states[self.sources]
@@ -81,11 +81,11 @@ class Builder:
         features = self._fitted("reading", width, values, self._reading_kernel(width), rule.rank, OBSERVATION_RANK)
         seen = ExampleObservations(values, channels, len(examples.counts), features)
         transition = self._transition(atoms, rule)
-        update: Update = BayesUpdate(seen, rule.observation_ridge, clipped=rule.name == "iw")
+        update: Update[Any] = BayesUpdate(seen, rule.observation_ridge, clipped=rule.name == "iw")
         if rule.name == "kalman":
             assert isinstance(transition, SumRule)
             transition, update = KalmanSumRule(transition), KalmanUpdate(seen, atoms, rule.observation_ridge)
-        return Filter(transition, update, examples.space.size)
+        return WeightedFilter(transition, update, examples.space)
 
     def _reading_kernel(self, width: float) -> Kernel:
         channels, values = self.readings
@@ -98,7 +98,7 @@ class Builder:
             return own
         return type(own)(widths, period=np.where(angles, TURN, np.nan))
 
-    def _transition(self, atoms: TrainingAtoms, rule: PublishedRule) -> Transition:
+    def _transition(self, atoms: TrainingAtoms, rule: PublishedRule) -> Transition[Any]:
         motion, examples, later = self.settings.motion, self.examples, self.sources + 1
         if isinstance(motion, GivenMotion):
             has_closed_form = motion.covariance is not None and not examples.space.has_angles
@@ -116,46 +116,48 @@ class Builder:
         self, role: str, width: float, points: Array, kernel: Kernel, rank: int | None, usual: int
     ) -> LowRankFeatures:
         if (role, width) not in self._features:
-            limits = (rank, 1e-13) if rank else (int(usual * self.thrift), TOLERANCE)
+            limits = (rank, 1e-13) if rank else (usual, TOLERANCE)
             self._features[role, width] = LowRankFeatures.fit(points, kernel, *limits)
         return self._features[role, width]
 
 
-def describe(rule: PublishedRule) -> str:
-    widths = f"bandwidths {rule.state_bandwidth:.2g}, {rule.observation_bandwidth:.2g}"
-    return f"{rule.name}, {widths}, ridges {rule.state_ridge:.1g}, {rule.observation_ridge:.1g}"
+@dataclass(frozen=True)
+class PublishedSpec:
+    rule: PublishedRule
+    atoms: int
+
+    def __str__(self) -> str:
+        rule = self.rule
+        widths = f"bandwidths {rule.state_bandwidth:.2g}, {rule.observation_bandwidth:.2g}"
+        return f"{rule.name}, {widths}, ridges {rule.state_ridge:.2g}, {rule.observation_ridge:.2g}, {self.atoms} atoms"
 
 
-def screen_published(trials: Trials, settings: Settings) -> Trial:
-    """One cheap untuned run, which shows whether the family deserves a search."""
-    builder = Builder(trials.examples, settings, 600, thrift=0.5)
-    rule = builder.first_guess(PublishedRule("iw"))
-    return trials.run(describe(rule) + ", 600 atoms", builder.build(rule))
+class PublishedFamily(Family[PublishedSpec]):
+    rules = ("auto", "kbr", "iw", "kalman")
 
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        rule = self.settings.rule
+        self.fixed = rule if isinstance(rule, PublishedRule) else PublishedRule("iw")
+        self.most_atoms = min(self.settings.atoms or MOST_ATOMS, len(self.examples.known))
+        self._builder = cache(lambda atoms: Builder(self.examples, self.settings, atoms))
 
-def tune_published(trials: Trials, settings: Settings, fixed: PublishedRule, rounds: int = 2) -> Trial:
-    """Walk along each free setting in turn while the held-out error falls, with finer strides each round."""
-    most_atoms = settings.atoms or MOST_ATOMS
-    builder = Builder(trials.examples, settings, min(SEARCH_ATOMS, most_atoms))
-    shorter = Trials(trials.examples, trials.runs, window=25 * rounds, on_trial=trials.on_trial)
-    errors: dict[str, float] = {}
+    def starts(self) -> list[PublishedSpec]:
+        if self.settings.rule == "auto" and not (self.parts.is_learned and self.settings.memory is None):
+            return []
+        atoms = min(SEARCH_ATOMS, self.most_atoms)
+        return [PublishedSpec(self._builder(atoms).first_guess(self.fixed), atoms)]
 
-    def error(rule: PublishedRule) -> float:
-        if (name := describe(rule)) not in errors:
-            errors[name] = shorter.run(name, builder.build(rule)).squared_error
-            shorter.tried.clear()
-        return errors[name]
+    def build(self, spec: PublishedSpec) -> WeightedFilter[Any]:
+        return self._builder(spec.atoms).build(spec.rule)
 
-    best = builder.first_guess(fixed)
-    free = [name for name in STRIDES if getattr(fixed, name) is None]
-    for name, power in ((name, 1 / (1 + k)) for k in range(rounds) for name in free):
-        for stride in (STRIDES[name] ** power, STRIDES[name] ** -power):
-            start = best
-            for _ in range(4):
-                step = replace(best, **{name: getattr(best, name) * stride})
-                if error(step) > 0.99 * error(best):
-                    break
-                best = step
-            if best is not start:
-                break
-    return trials.run(describe(best), Builder(trials.examples, settings, most_atoms).build(best))
+    def neighbours(self, spec: PublishedSpec) -> list[PublishedSpec | None]:
+        """Each free setting up and down. The product is rounded, so that a step back finds the same spec."""
+        moves = [
+            (name, STRIDES[name] ** way) for name in STRIDES if getattr(self.fixed, name) is None for way in (1, -1)
+        ]
+        changes: list[dict[str, Any]] = [{name: float(f"{getattr(spec.rule, name) * by:.6g}")} for name, by in moves]
+        return [replace(spec, rule=replace(spec.rule, **change)) for change in changes]
+
+    def finished(self, spec: PublishedSpec) -> PublishedSpec:
+        return replace(spec, atoms=self.most_atoms)

@@ -1,19 +1,25 @@
 """Find a target that is beyond the training states altogether, by inverting a linear sensor."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kbfilter.core.arrays import Array, scattered
-from kbfilter.embeddings.belief import Belief
+from kbfilter.core.tags import stored
+from kbfilter.embeddings.belief import Belief, Rows
+from kbfilter.filters.recursive import Latest, Step
+from kbfilter.filters.weighted import WeightedFilter
 from kbfilter.models.examples import Examples
 from kbfilter.models.readings import ReadingSensor
 from kbfilter.models.sensor import SensorBank
 
 FARTHEST = 300  # training spreads; a reading that points beyond this is a fault
 GUESSES = 512
+CONVINCING = 7.0  # nats
 
 
+@stored("locator")
 @dataclass(frozen=True)
 class Locator:
     sensor: ReadingSensor
@@ -48,3 +54,39 @@ class Locator:
         points = self.states.copy()
         points[: self.size] += moves
         return Belief.even(points)
+
+
+@stored("missed-belief")
+@dataclass(slots=True)
+class Missed(Belief):
+    """A belief that the last observation fitted poorly."""
+
+
+@stored("relocating-filter")
+@dataclass(frozen=True)
+class Relocating(WeightedFilter[Belief]):
+    """After two misses in a row, as one may be a wild reading, it starts again from where the observation points."""
+
+    locator: Locator
+
+    def steps(self, state: Latest[Belief], rows: Rows) -> Iterator[Step[Belief]]:
+        missed = isinstance(state.belief, Missed) or (state.belief is None and state.prior is None)
+        while len(rows):
+            for t, step in enumerate(super().steps(state, rows)):
+                was_missed, missed = missed, step.log_likelihood < self.locator.poor
+                if missed and was_missed and (found := self._relocated(step, rows[t : t + 1])):
+                    state, rows, missed = Latest(found.filtered), rows[t + 1 :], False
+                    yield found
+                    break
+                if missed:
+                    step.filtered = Missed(step.filtered.points, step.filtered.weights, step.filtered.kernel)
+                yield step
+            else:
+                return
+
+    def _relocated(self, step: Step[Belief], row: Rows) -> Step[Belief] | None:
+        if not (guess := self.locator(row.observations[0])):
+            return None
+        fresh = next(super().steps(Latest(None, guess), row))
+        is_convincing = fresh.log_likelihood > step.log_likelihood + CONVINCING
+        return replace(fresh, log_likelihood=step.log_likelihood) if is_convincing else None

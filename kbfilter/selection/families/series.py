@@ -7,16 +7,16 @@ from typing import cast
 import numpy as np
 
 from kbfilter.filters.ensemble import Ensemble
-from kbfilter.filters.filtering import Filter
-from kbfilter.filters.points.particles import MovingAtoms
+from kbfilter.filters.points.particles import Particles
 from kbfilter.filters.series.reveal import RevealUpdate
+from kbfilter.filters.weighted import WeightedFilter
 from kbfilter.models.examples import Examples
 from kbfilter.models.lags import LagMotion, with_lags
 from kbfilter.models.motion import LearnedMotion
 from kbfilter.recovery.estimate import AS_IS
 from kbfilter.regression.noise import NoiseDraws
 from kbfilter.regression.trend import Trend
-from kbfilter.selection.horizon import calibrated
+from kbfilter.selection.families.series_horizon import calibrated
 from kbfilter.selection.mixing import Candidate, assemble
 from kbfilter.selection.settings import Settings
 from kbfilter.selection.trials import Trials
@@ -38,9 +38,9 @@ def fit_series(trials: Trials, settings: Settings) -> tuple[Ensemble, tuple[Cand
     # Each lag's length scale was tuned on the very rows that measure the noise, which tells on a short series.
     motion = replace(motion, noise=NoiseDraws(motion.noise.shape.widened(1 + 2 * max(chosen) / len(examples.arrivals))))
     states = np.pad(lagged.states[lagged.known], ((0, 0), (0, space.size)))
-    atoms = MovingAtoms.around(states, LagMotion(motion), space, settings.atoms or 512, settings.seed)
+    atoms = Particles.around(states, LagMotion(motion), space, settings.atoms or 512, settings.seed)
     atoms = calibrated(replace(atoms, restart=0.0), lagged)
-    member = Filter(atoms, RevealUpdate(space, examples.observation_space), space.size)
+    member = WeightedFilter(atoms, RevealUpdate(space, examples.observation_space), space)
     record = (
         Candidate(
             f"series, {lags} lags", np.nan, space.log_volume - motions[lags].score, (lags in chosen) / len(chosen)

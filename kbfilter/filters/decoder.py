@@ -8,16 +8,27 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kbfilter.core.arrays import Array, evenly
-from kbfilter.embeddings.belief import Rows
+from kbfilter.core.tags import stored
+from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.embeddings.mixture import Mixture
+from kbfilter.filters.protocol import Filter, Trace
 from kbfilter.models.examples import Examples
 from kbfilter.models.history import RunningAverages
+from kbfilter.recovery.cloud import Gaussians
 from kbfilter.regression.noise import fit_noise
 from kbfilter.regression.trend import MOST_ROWS, Trend, fit_trend
 
 
+@stored("history-decoder-state")
 @dataclass(frozen=True)
-class Decoder:
+class DecoderState:
+    sums: Array | None
+    has_prior: bool
+
+
+@stored("history-decoder")
+@dataclass(frozen=True)
+class Decoder(Filter[DecoderState]):
     history: RunningAverages
     trend: Trend
     noise: Mixture
@@ -43,12 +54,16 @@ class Decoder:
         whitener /= 1.25 * np.quantile(distances, 0.999) + 1e-9
         return cls(history, trend, fit_noise(residuals), summaries.mean(0), whitener)
 
-    def __call__(self, rows: Rows, carried: Array | None) -> tuple[Mixture, Array, Array]:
-        """The densities, how far to trust each (0 to 1), and what to carry on.
+    @property
+    def warm_up(self) -> int:
+        return 600
 
-        Trust falls where the summary is unlike any in training, as it is after a gap or a jump.
-        """
-        averages, seen, carried = self.history(rows, carried)
+    def start(self, prior: Belief | None) -> DecoderState:
+        return DecoderState(None, prior is not None)
+
+    def run(self, state: DecoderState, rows: Rows) -> tuple[Trace, DecoderState]:
+        """Trust falls where the summary is unlike any in training, as it is after a gap or a jump."""
+        averages, seen, sums = self.history(rows, state.sums)
         centre, spread = (part.T.astype(float) for part in self.trend(averages.T))
         spread = np.broadcast_to(spread, centre.shape)[:, None]
         mixture = Mixture(
@@ -57,7 +72,10 @@ class Decoder:
             self.noise.covariances * spread[..., None] * spread[..., None, :],
         )
         novelty = (((np.c_[averages, seen] - self.usual) @ self.whitener) ** 2).sum(1)
-        return mixture, np.exp(3 * (1 - novelty).clip(-20, 0)), carried
+        trust = np.exp(3 * (1 - novelty).clip(-20, 0))
+        if state.has_prior:  # it cannot use one, so it stays out until the averages have outlived it
+            trust *= (rows.numbers * min(self.history.rates)).clip(1e-20, 1) ** 8
+        return Trace(Gaussians(mixture), np.full(len(rows), np.nan), trust), DecoderState(sums, state.has_prior)
 
     def without(self, fold: int) -> "Decoder":
         return replace(self, trend=self.trend.without(fold))

@@ -7,7 +7,7 @@ from scipy.special import ndtri
 
 from kbfilter.core.arrays import Array, evenly
 from kbfilter.embeddings.belief import Belief
-from kbfilter.filters.points.particles import MovingAtoms
+from kbfilter.filters.points.particles import Particles
 from kbfilter.models.examples import Examples
 from kbfilter.models.lags import LagMotion
 from kbfilter.selection.stacking import standard_error
@@ -18,7 +18,7 @@ TAIL = 0.025  # beyond this, a few atoms cannot place the truth
 CALIBRATED = 0.913  # the mean square of a normal score that is clipped at that tail
 
 
-def calibrated(atoms: MovingAtoms, lagged: Examples) -> MovingAtoms:
+def calibrated(atoms: Particles, lagged: Examples) -> Particles:
     """Step the motion's `carry_over` away from 1 while the forecasts are clearly off, and that brings them closer."""
     motion, best = atoms.motion, atoms
     assert isinstance(motion, LagMotion)
@@ -39,7 +39,7 @@ def calibrated(atoms: MovingAtoms, lagged: Examples) -> MovingAtoms:
     return best
 
 
-def _excess(atoms: MovingAtoms, lagged: Examples, origins: Array) -> Array:
+def _excess(atoms: Particles, lagged: Examples, origins: Array) -> Array:
     """For the forecast from each origin, how much further out the truth lies than it should. Below 0 is too wide."""
     rows, space, folds = lagged.rows, lagged.space, lagged.folds
     held_out = {fold: replace(atoms, count=ATOMS).without(fold) for fold in np.unique(folds[origins])}

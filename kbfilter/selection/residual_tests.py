@@ -8,20 +8,20 @@ from kbfilter.core.arrays import Array, evenly
 from kbfilter.models.examples import Examples
 from kbfilter.models.motion import LearnedMotion, Motion
 from kbfilter.models.sensor import SensorBank
+from kbfilter.selection.thresholds import WORTHWHILE
 
-WORTHWHILE = 0.015  # nats a row
 MOST_ROWS = 5000
 
 
 @dataclass(frozen=True)
-class Clues:
+class ResidualTests:
     velocity_matters: bool  # to the motion or to the sensor
     controls_reach_sensor: bool
     errors_persist: bool
     persistence: Array  # (channel,) each reading's error's correlation with the last, where it is clear
 
     @classmethod
-    def find(cls, examples: Examples, motion: Motion, sensor: SensorBank) -> "Clues":
+    def run(cls, examples: Examples, motion: Motion, sensor: SensorBank) -> "ResidualTests":
         later = examples.arrivals[1:][np.diff(examples.arrivals) == 1]
         later = later[evenly(len(later), MOST_ROWS)]
         channels = len(examples.counts)

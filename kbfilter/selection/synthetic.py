@@ -1,4 +1,4 @@
-"""Runs to tune a published rule on, made by walking among unordered examples with the given motion."""
+"""Runs to score candidates on, made by walking among unordered examples with the given motion."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from kbfilter.regression.ridge import FOLDS
 LENGTH = 60
 
 
-def rehearse(examples: Examples, motion: GivenMotion) -> Examples:
+def synthetic_runs(examples: Examples, motion: GivenMotion) -> Examples:
     """One run for each block. A step visits the example of that block's fold that is nearest to where it went."""
     rng, space, visited = np.random.default_rng(0), examples.space, []
     usual = motion.usual_controls if len(motion.usual_controls) else np.zeros((1, motion.control_space.size))

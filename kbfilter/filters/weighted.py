@@ -1,0 +1,162 @@
+"""Filters on point atoms, made of any transition and any update.
+
+The backward pass only reweights the atoms that the forward pass left, so a path is a choice of one atom at each row.
+Sampling paths and finding the likeliest are then the algorithms of a hidden Markov model, linear in the length.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
+from kbfilter.embeddings.belief import Belief, Rows
+from kbfilter.embeddings.pooling import Resolution
+from kbfilter.embeddings.space import Space
+from kbfilter.filters.recursive import B, Latest, Reversible, Step
+from kbfilter.recovery.cloud import Points
+from kbfilter.recovery.density import Density
+
+VITERBI_ATOMS = 96
+
+
+class Transition(Protocol[B]):
+    """The kernel sum rule: from the belief at one row to the belief at the next."""
+
+    @property
+    def resolution(self) -> Resolution: ...
+
+    @property
+    def cost(self) -> float: ...
+
+    @property
+    def extrapolates(self) -> bool:
+        """Whether its atoms can leave the training states."""
+
+    def start(self, prior: Belief | None = None) -> B:
+        """The training prior, or else the points of `prior` on this transition's own atoms."""
+
+    def predict(self, belief: B, control: Array, elapsed: float, row: int) -> B: ...
+
+    def backward(self, before: B, predicted: B, later: Array, control: Array, elapsed: float) -> Array:
+        """Turn weights (..., atom) on the atoms that were `predicted` into weights on the atoms `before`."""
+
+    def without(self, fold: int) -> Self: ...
+
+
+class Update(Protocol[B]):
+    """Bayes' rule: reweight a belief's atoms by an observation."""
+
+    @property
+    def has_density(self) -> bool: ...
+
+    @property
+    def extrapolates(self) -> bool: ...
+
+    def prepare(self, observations: Array) -> Sequence[Any]:
+        """The work that does not depend on the belief, for many rows at once; one entry per row."""
+
+    def apply(self, belief: B, evidence: Any) -> tuple[B, float]:
+        """The new belief, and the log likelihood of the observation."""
+
+    def observe(self, belief: B, rng: np.random.Generator) -> Belief:
+        """The embedding of the observation that the belief expects; NaN in channels that are not modelled."""
+
+    def without(self, fold: int) -> Self: ...
+
+
+@stored("weighted-filter")
+@dataclass(frozen=True)
+class WeightedFilter(Reversible[B]):
+    transition: Transition[B]
+    rule: Update[B]
+    space: Space
+
+    @property
+    def cost(self) -> float:
+        return self.transition.cost
+
+    @property
+    def has_density(self) -> bool:
+        return self.rule.has_density
+
+    @property
+    def extrapolates(self) -> bool:
+        return self.transition.extrapolates and self.rule.extrapolates
+
+    def without(self, fold: int) -> Self:
+        return replace(self, transition=self.transition.without(fold), rule=self.rule.without(fold))
+
+    def first(self, prior: Belief | None) -> B:
+        return self.transition.start(prior and prior.as_points())
+
+    def predict(self, belief: B, control: Array, elapsed: float, row: int) -> B:
+        return self.transition.predict(belief, control, elapsed, row)
+
+    def prepare(self, rows: Rows) -> Sequence[Any]:
+        return self.rule.prepare(rows.observations)
+
+    def update(self, belief: B, evidence: Any) -> tuple[B, float]:
+        return self.rule.apply(belief, evidence)
+
+    def expect(self, belief: B, control: Array, rng: np.random.Generator) -> Belief:
+        return self.rule.observe(belief, rng)
+
+    def gather(self, beliefs: Iterable[B], count: int) -> Points:
+        return Points.gather(beliefs, count, self._resolution)
+
+    def backward(self, before: B, predicted: B, later: B, control: Array, elapsed: float) -> B:
+        return replace(before, weights=self._earlier(before, predicted, later.weights, control, elapsed))
+
+    def sample_paths(self, state: Latest[B], rows: Rows, count: int, rng: np.random.Generator) -> Array:
+        """Backward sampling (Godsill, Doucet and West 2004)."""
+        steps = list(self.steps(state, rows))
+        paths = np.empty((len(rows), count, self.space.size))
+        weights = np.tile(steps[-1].filtered.weights, (count, 1))
+        for t in reversed(range(len(rows))):
+            edges = np.maximum(weights, 0).cumsum(1)
+            chosen = (edges[:, :-1] < rng.random((count, 1)) * edges[:, -1:]).sum(1)
+            paths[t] = steps[t].filtered.points[: self.space.size, chosen].T
+            if t:
+                weights = self._origins(steps, rows, t, chosen)
+        return paths
+
+    def most_probable_path(self, state: Latest[B], rows: Rows) -> Array:
+        """The Viterbi algorithm, over the atoms that smoothing finds likeliest at each row."""
+        steps = list(self.steps(state, rows))
+        smoothed = np.array([belief.weights for belief in self.smoothed(steps, rows, 0, len(rows) - 1)])
+        cloud = self.gather((step.filtered for step in steps), len(steps))
+        kept = np.argsort(-smoothed, 1)[:, :VITERBI_ATOMS]
+        places = np.take_along_axis(cloud.points, kept[:, None], 2).mT
+        # An atom's weight is a mass. Where atoms crowd together, the same mass means a higher density.
+        log_masses = np.log(np.take_along_axis(cloud.weights, kept, 1).clip(1e-30))
+        crowding = Density(cloud.recover(self.space, 8), self.space).log_density(places) - log_masses
+        scores, links = log_masses[-1] + crowding[-1], []
+        for t in range(len(rows) - 1, 0, -1):
+            options = scores[:, None] + np.log(self._origins(steps, rows, t, kept[t])[:, kept[t - 1]].clip(1e-30))
+            links.append(options.argmax(0))
+            scores = options.max(0) + crowding[t - 1]
+        path = [scores.argmax()]
+        for link in reversed(links):
+            path.append(link[path[-1]])
+        return np.asarray(places[np.arange(len(rows)), path], float)
+
+    def _origins(self, steps: Sequence[Step[B]], rows: Rows, t: int, chosen: Array) -> Array:
+        """For each `chosen` atom of row t, weights on the atoms of the row before."""
+        before, step = steps[t - 1].filtered, steps[t]
+        alone = np.asarray(chosen[:, None] == np.arange(len(before.weights)), np.float32)
+        if step.is_fresh:
+            return np.broadcast_to(before.weights, alone.shape)
+        return self._earlier(before, step.predicted, alone, rows.controls[t], rows.elapsed[t])
+
+    def _earlier(self, before: B, predicted: B, later: Array, control: Array, elapsed: float) -> Array:
+        weights = self.transition.backward(before, predicted, later, control, elapsed)
+        return np.asarray(weights / weights.sum(-1, keepdims=True), before.weights.dtype)
+
+    @cached_property
+    def _resolution(self) -> Resolution:
+        whole, size = self.transition.resolution, self.space.size
+        return whole._replace(blur=whole.blur[:size], fallback=whole.fallback[:size])

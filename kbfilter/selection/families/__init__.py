@@ -1,0 +1,13 @@
+"""The families that `fit` searches. Adding a filter takes its module and one line here."""
+
+from typing import Any
+
+from kbfilter.selection.families import analogue, decoder, points, published
+from kbfilter.selection.family import Family
+
+FAMILIES: list[type[Family[Any]]] = [
+    points.PointFamily,
+    analogue.AnalogueFamily,
+    decoder.DecoderFamily,
+    published.PublishedFamily,
+]

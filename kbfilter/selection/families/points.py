@@ -1,0 +1,125 @@
+"""Candidates that carry point atoms through a learned or given motion: on a lattice, or as particles."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kbfilter.embeddings.belief import Belief
+from kbfilter.filters.points.lattice import Lattice
+from kbfilter.filters.points.particles import Particles
+from kbfilter.filters.points.relocation import Locator, Relocating
+from kbfilter.filters.points.shift import ShiftUpdate
+from kbfilter.filters.points.update import DensityUpdate
+from kbfilter.filters.points.whitening import Whitened, whiten
+from kbfilter.filters.protocol import Filter
+from kbfilter.filters.weighted import Transition, Update, WeightedFilter
+from kbfilter.models.motion import LearnedMotion, Moves
+from kbfilter.models.sensor import SensorBank
+from kbfilter.selection.family import Family, beside
+from kbfilter.selection.parts import NO_MEMORY, POWERS, Memory, Parts
+
+SKETCH_ATOMS = 384
+PILOT_ROWS = 600
+RESOLVED = 2.5  # effective atoms per coordinate at which a lattice's error stops mattering
+
+
+def resolving_lattice(parts: Parts, sensor: SensorBank) -> Lattice | None:
+    """The coarsest lattice that resolves the posteriors of this sensor, if an affordable one does."""
+    examples, motion, size = parts.examples, parts.motion(), parts.examples.space.size
+    is_simple = size <= 2 and examples.space.is_flat and not parts.settings.atoms
+    if not (is_simple and isinstance(motion, LearnedMotion) and not motion.is_timed):
+        return None
+    beyond, inputs = particles(parts, 512), Moves.of(examples).inputs
+    spacing = motion.finest_spread(inputs) * (0.4 if size == 1 else 1.3)
+    for _ in range(3):
+        if not (lattice := Lattice.covering(motion, beyond, spacing, inputs)):
+            break
+        pilot = WeightedFilter(lattice, DensityUpdate(sensor, 1.0, lattice.atoms), examples.space)
+        counts = pilot.run(pilot.start(None), examples.rows[examples.known[0] :][:PILOT_ROWS])[0].cloud.diagnostics()[0]
+        # On a line atoms are cheap, so even the narrow posteriors get enough.
+        resolution = np.quantile(counts, 0.1) if size == 1 else np.median(counts) ** 0.5
+        if resolution >= RESOLVED:
+            return lattice
+        spacing = spacing * max(resolution - 0.3, 0.8) / RESOLVED * (1.1 if size == 2 else 0.7)
+    return None
+
+
+def particles(parts: Parts, count: int, memory: Memory = NO_MEMORY) -> Particles:
+    examples = parts.widened(memory)
+    states = examples.states[examples.known]
+    return Particles.around(states, parts.motion(memory), examples.space, count, parts.settings.seed)
+
+
+def enough_particles(parts: Parts) -> int:
+    return parts.settings.atoms or (1024 if parts.examples.space.size <= 2 else 2048)
+
+
+@dataclass(frozen=True)
+class PointSpec:
+    atoms: int
+    on_lattice: bool = False
+    memory: Memory = NO_MEMORY
+    power: float = 1.0
+    whitened: bool = False
+    shifting: bool = False
+
+    def __str__(self) -> str:
+        atoms = f"lattice of {self.atoms}" if self.on_lattice else f"{self.atoms} particles"
+        atoms += ", whitened" * self.whitened + ", ensemble Kalman" * self.shifting
+        return f"residual, {atoms}{self.memory}" + f", power {self.power:g}" * (self.power != 1)
+
+
+class PointFamily(Family[PointSpec]):
+    rules = ("auto", "residual")
+
+    @cached_property
+    def lattice(self) -> Lattice | None:
+        return resolving_lattice(self.parts, self.parts.sensor())
+
+    def starts(self) -> list[PointSpec]:
+        parts, power = self.parts, self.settings.power or 1.0
+        has_memory = bool(self.settings.memory) or parts.tests.any
+        count = min(SKETCH_ATOMS, enough_particles(parts)) if has_memory else enough_particles(parts)
+        specs = []
+        if not self.settings.memory:
+            atoms = self.lattice.atoms.shape[1] if self.lattice else count
+            specs.append(PointSpec(atoms, bool(self.lattice), power=power))
+        if has_memory:
+            specs.append(PointSpec(count, memory=parts.memory, power=parts.power))
+        if self.examples.space.size >= 5 and not (self.settings.sensor or self.examples.observation_angles.any()):
+            specs.append(replace(specs[-1], power=1.0, shifting=True))
+        if parts.tests.persistence.any() and parts.is_learned:
+            specs.append(PointSpec(count, memory=parts.memory, power=power, whitened=True))
+        return list(dict.fromkeys(specs))
+
+    def build(self, spec: PointSpec) -> Filter[Any]:
+        parts, space = self.parts, self.examples.space
+        sensor, examples = parts.sensor(spec.memory), parts.widened(spec.memory)
+        if self.lattice and spec.on_lattice:
+            return self._relocating(self.lattice, DensityUpdate(sensor, spec.power, self.lattice.atoms), spec)
+        atoms = particles(parts, spec.atoms, spec.memory)
+        if spec.whitened:
+            sensor = sensor.doubled(examples.pairs(whiten(examples.rows, parts.tests.persistence).observations))
+        if isinstance(atoms.motion, LearnedMotion):
+            atoms = replace(atoms, motion=atoms.motion.tiled(examples))
+        update = DensityUpdate(sensor.tiled(atoms.usual_states), spec.power)
+        if spec.whitened:
+            return Whitened(WeightedFilter(atoms, update, space), parts.tests.persistence)
+        return self._relocating(atoms, ShiftUpdate(update) if spec.shifting else update, spec)
+
+    def _relocating(self, atoms: Transition[Belief], update: Update[Belief], spec: PointSpec) -> Filter[Any]:
+        locator, space = (
+            Locator.fit(self.parts.widened(spec.memory), self.parts.sensor(spec.memory)),
+            self.examples.space,
+        )
+        return Relocating(atoms, update, space, locator) if locator else WeightedFilter(atoms, update, space)
+
+    def neighbours(self, spec: PointSpec) -> list[PointSpec | None]:
+        if self.settings.power or spec.whitened or spec.shifting or not self.parts.tests.errors_persist:
+            return []
+        return [replace(spec, power=power) if power else None for power in beside(spec.power, POWERS)]
+
+    def finished(self, spec: PointSpec) -> PointSpec:
+        return spec if spec.on_lattice else replace(spec, atoms=enough_particles(self.parts))

@@ -1,0 +1,49 @@
+"""Every threshold of selection, with its reason. Scores are mean log densities at held-out states, in nats a row."""
+
+WORTHWHILE = 0.015
+"""A pattern in the residuals that explains less than this cannot pay for the memory that would model it."""
+
+STEP_GAIN = 0.01
+"""The search moves to a neighbour only for this much, which is about the noise in the difference of two scores."""
+
+CLOSE = 0.03
+"""On Markov data a family's first guess is near its best, so one that trails the leader by more is not searched."""
+
+IN_REACH = 0.25
+"""On other data a first guess can be this far from the family's best. Sketches that trail by more stay sketches."""
+
+HOPELESS = 1.5
+"""A candidate that trails by more has never earned a share of the mix."""
+
+DOUBLING_PRICE = 0.01
+"""What a member must gain to be worth doubling the time of a step."""
+
+MOST_MEMBERS = 4
+"""A fifth member has never gained its price."""
+
+MEMBER_PRICE = 0.01
+"""On Markov data one member is nearly exact, so a second that gains less is fitting the held-out rows."""
+
+WIDTH_PRICE = 0.008
+"""The same for mixing in other widths, which also makes every density several times larger."""
+
+LEAST_SHARE = 4e-3
+"""Smaller shares are rounded to nothing."""
+
+STANDBY = 1e-4
+"""The share of a lead that earned none, and is kept to forecast and to report the likelihood."""
+
+HEDGE_EPISODES = 8
+"""New runs bring new trouble, so the mix acts as if this many more episodes had favoured wider densities."""
+
+GOOD_COVERAGE = (0.885, 0.935)
+"""Of the 90% box on held-out rows. It leans high, as new runs are harder than held-out blocks."""
+
+COVERAGE_PRICE = 4.0
+"""Nats a row that may be given up for each unit of coverage outside that range."""
+
+FEW_BLOCKS = 12
+"""With more blocks, the held-out rows show for themselves what leaving the training region costs."""
+
+EXPLORED = 0.04
+"""A run that has explored its space still has about this share of its states at the fringe of the other folds'."""
