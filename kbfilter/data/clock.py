@@ -1,7 +1,8 @@
 """From time labels to steps. Jitter is one step, a gap is missing rows, and uneven steps are measured."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -11,11 +12,13 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import LONGEST_GAP, require_within
 from kbfilter.core.tags import stored
+from kbfilter.data.calendars import DAY, STRAYS, Calendar, dates_after, find_calendar, seasons_of, wall_clock
 from kbfilter.data.sequences import Run, is_row_count
+from kbfilter.data.zones import in_zone, zone_name
 
 JITTER = 0.25
-EARLIEST = 0.5
-SHORTEST_DAY = 23 * 3600
+EARLIEST = 0.52
+COUNTABLE = 8  # steps; a longer gap need not be a whole number of them
 
 
 class Ticks(NamedTuple):
@@ -72,9 +75,11 @@ class Clock:
     kind: str  # "rows", "numbers" or "dates"
     step: float
     uneven: tuple[float, float] | None = None  # the range of steps that the motion has learned, if they vary
+    calendar: Calendar | None = None  # if there is one, the step is in its seconds
+    seasons: tuple[float, ...] = ()  # the periods, in rows, that the dates suggest
 
     @classmethod
-    def fit(cls, runs: Sequence[Run]) -> "Clock":
+    def fit(cls, runs: Sequence[Run], is_series: bool = False) -> "Clock":
         timed = [run for run in runs if kind_of(run.times) != "rows"]
         kinds = {kind_of(run.times) for run in timed}
         if len(kinds) > 1:
@@ -83,12 +88,23 @@ class Clock:
         if not len(gaps):
             return cls("rows", 1.0)
         kind = kinds.pop() if kinds else "rows"
-        # The step is the typical gap or, where rows often drop out, the typical short one.
-        for guess in np.quantile(gaps, [0.1, 0.5], method="nearest"):
+        clock, labels = cls._of_gaps(kind, gaps), [run.times for run in timed if run.times is not None]
+        if kind == "dates" and (calendar := find_calendar(labels, clock.step, is_series)):
+            gaps = np.concatenate([cls(kind, clock.step, None, calendar)._intervals(run) for run in timed])
+            if (gaps > 0).all() and not (kept := cls._of_gaps(kind, gaps)).uneven:
+                clock = cls(kind, calendar.even(kept.step), None, calendar)
+        seconds = clock.step * _unit(labels[0]) if labels and not clock.uneven else 0
+        return replace(clock, seasons=seasons_of(seconds, clock.calendar)) if seconds else clock
+
+    @classmethod
+    def _of_gaps(cls, kind: str, gaps: Array) -> "Clock":
+        """The step is the typical gap or, where rows often drop out, the typical short one."""
+        for guess in np.quantile(gaps, [0.5, 0.1], method="nearest"):
             step = float(np.median(gaps[abs(gaps / guess - 1) < 0.45]))
             ratios = gaps / step
-            counted = ratios[ratios < 8]
-            if (abs(counted - counted.round().clip(1)) > JITTER).mean() < 0.05 and ratios.min() >= EARLIEST:
+            is_off, is_counted = _misfit(ratios) > JITTER, ratios < COUNTABLE
+            is_left = ~_is_displaced(ratios) | (is_off[is_counted].mean() > 0.25)
+            if (is_off & is_left)[is_counted].mean() < 0.05 and not (is_left & (ratios < EARLIEST)).any():
                 return cls(kind, step)
         step = float(np.median(gaps))
         return cls(kind, step, (float(gaps.min() / step), float(np.quantile(gaps, 0.995, method="nearest") / step)))
@@ -106,22 +122,29 @@ class Clock:
             raise InputError(f"the model was trained on times given as {self.kind}, but these are {kind}")
         return self.step if len(run) < 2 else Clock.fit([run]).step
 
-    def ticks(self, run: Run, step: float | None = None) -> Ticks:
+    def ticks(self, run: Run, step: float | None = None, longest: int = LONGEST_GAP) -> Ticks:
+        """After more than `longest` missing steps, the run starts afresh."""
         if run.times is None and not self.uneven:
             return Ticks(np.r_[np.inf, np.ones(len(run))][: len(run)], np.arange(len(run)))
-        step = step or self.step_for(run)
-        ratios = intervals(run) / step
-        if self.uneven:
-            counts = np.where(ratios <= self.uneven[1] * 1.001, 1, np.maximum(ratios.round(), 2))
-            lengths = ratios / counts
-        else:
-            counts, lengths = ratios.round().clip(1), np.ones(len(ratios))
-            self._require_even(run, ratios, counts, step)
-        is_long = counts > LONGEST_GAP + 1
+        counts, lengths = self.steps(run, step)
+        is_long = counts > longest + 1
         counts = np.r_[1, np.where(is_long, 1, counts)][: len(run)].astype(int)
         require_within("rows in one call, counting those in gaps", counts.sum())
         lengths = np.r_[np.inf, np.where(is_long, np.inf, lengths)][: len(run)]
         return Ticks(np.repeat(lengths, counts), counts.cumsum() - 1)
+
+    def steps(self, run: Run, step: float | None = None) -> tuple[Array, Array]:
+        """How many steps (row − 1,) lead to each later row, and how long they are."""
+        step = step or self.step_for(run)
+        ratios = self._intervals(run) / step
+        if self.uneven:
+            counts = np.where(ratios <= self.uneven[1] * 1.001, 1, np.maximum(ratios.round(), 2))
+            return counts, ratios / counts
+        self._require_even(run, ratios, step)
+        # Stamps come late more often than early, and a live run cannot wait for the next one to tell.
+        is_late = (ratios > 1 + JITTER) & (ratios < 2 - JITTER)
+        is_late[1:] &= ~is_late[:-1]
+        return np.where(is_late, 1, ratios.round().clip(1)), np.ones(len(ratios))
 
     def known_step(self, run: Run) -> float | None:
         """None while a model trained without times has seen too little of this run's."""
@@ -135,21 +158,78 @@ class Clock:
                 ticks = self.ticks(run)
                 return ticks._replace(elapsed=np.r_[1, ticks.elapsed[1:]])
             raise InputError("these rows must be timed in the same way as the ones before")
-        times = recent[-1:].append(run.times).rename(run.times.name)
-        ticks = self.ticks(Run({}, times, positions=np.arange(-1, len(run))), step)
-        return Ticks(ticks.elapsed[1:], ticks.shown[1:] - 1)
+        # Two labels, as a short gap is in order after a late stamp.
+        times, before = recent[-2:].append(run.times).rename(run.times.name), len(recent[-2:])
+        ticks = self.ticks(Run({}, times, positions=np.arange(-before, len(run))), step)
+        first = ticks.shown[before - 1] + 1
+        return Ticks(ticks.elapsed[first:], ticks.shown[before:] - first)
 
-    def _require_even(self, run: Run, ratios: Array, counts: Array, step: float) -> None:
-        misfit = np.where(ratios < 8, abs(ratios - counts), 0)
-        is_off = (ratios < EARLIEST) | (misfit > 0.48)
+    def following(self, times: "pd.Index[Any]", step: float | None, count: int) -> "pd.Index[Any]":
+        """The `count` labels after `times`, on the calendar if there is one."""
+        ahead, last, step = np.arange(1, count + 1), times[-1], step or self.step
+        if isinstance(times, pd.PeriodIndex):
+            return pd.PeriodIndex.from_ordinals(last.ordinal + (ahead * step).round().astype(int), freq=last.freqstr)
+        if isinstance(times, pd.DatetimeIndex):
+            # A model that was trained without a calendar has only these few dates to go by.
+            clock = self if self.calendar or self.uneven or step < 0.9 * DAY else Clock.fit([Run({}, times)])
+            if clock.calendar and abs(clock.step / step - 1) < JITTER:
+                return dates_after(clock.calendar, times, clock.step, count)
+        if times.dtype.kind not in "Mmiuf":
+            return pd.Index(ahead)
+        stride: Any = int(step) if times.dtype.kind in "iu" and float(step).is_integer() else step
+        if times.dtype.kind in "Mm":
+            stride = pd.Timedelta(seconds=step).round("us" if step > 1e-3 else "ns")
+        future: pd.Index[Any] = pd.Index(ahead) * stride + last
+        return future.rename(times.name)
+
+    def _intervals(self, run: Run) -> Array:
+        """On the calendar. A stray row outside it, such as one working Saturday, is a step of its own."""
+        gaps = intervals(run)
+        if self.calendar is None or not isinstance(run.times, pd.DatetimeIndex):
+            return gaps
+        seconds = self.calendar.seconds(wall_clock(run.times, self.calendar.zone))
+        if (is_stray := np.isnan(seconds)).sum() > 2 + 2 * STRAYS * len(run):
+            row = int(is_stray.argmax())
+            raise InputError(
+                f"{run.place(row)} falls on {run.times[row]:%A %Y-%m-%d %H:%M}, outside the days and hours that the "
+                "model was trained on; drop such rows, or train on them too"
+            )
+        return np.where(is_stray[1:] | is_stray[:-1], np.minimum(gaps, self.step), np.diff(seconds))
+
+    def _require_even(self, run: Run, ratios: Array, step: float) -> None:
+        misfit = _misfit(ratios)
+        is_off = (ratios < EARLIEST) | ((misfit > 0.48) & (np.r_[0, misfit[:-1]] > JITTER))
+        is_off &= ~_is_displaced(ratios)
         if len(ratios) >= 8 and (misfit > JITTER).mean() > 0.25:
             is_off |= misfit > JITTER
+        if run.positions is not None:
+            is_off &= run.positions[1:] >= 0  # the others were passed in an earlier call
         if is_off.any():
             row = int(is_off.argmax())
             raise InputError(
                 f"{run.place(row + 1)} comes {ratios[row] * step:.4g} after the last, but the model moves in even "
                 f"steps of {step:.4g}; resample the data, or train on times as uneven as these"
             )
+
+
+def _misfit(ratios: Array) -> Array:
+    return np.where(ratios < COUNTABLE, abs(ratios - ratios.round().clip(1)), 0)
+
+
+def _is_displaced(ratios: Array) -> Array:
+    """The gaps on both sides of one late or early stamp: one is short, and together they make whole steps."""
+    both, is_off = ratios[1:] + ratios[:-1], abs(ratios - 1) > JITTER
+    is_pair = (np.minimum(ratios[1:], ratios[:-1]) < 1 - JITTER) & is_off[1:] & is_off[:-1]
+    is_pair &= abs(both - both.round().clip(2)) <= JITTER
+    return np.asarray(np.r_[is_pair, False] | np.r_[False, is_pair])[: len(ratios)]
+
+
+def _unit(times: "pd.Index[Any]") -> float:
+    """The seconds in one unit of `intervals`, or 0 for plain numbers."""
+    if isinstance(times, pd.PeriodIndex):
+        ends = pd.PeriodIndex.from_ordinals([0, 48], freq=times.freqstr).to_timestamp()  # whole leap cycles
+        return (ends[1] - ends[0]).total_seconds() / 48
+    return float(times.dtype.kind in "Mm")
 
 
 @stored("moment")
@@ -164,28 +244,16 @@ class Moment:
     @classmethod
     def of(cls, times: "pd.Index[Any]") -> "Moment":
         labels = times.tolist() if times.dtype.kind in "iuf" else map(str, times)
-        return cls(tuple(labels), str(times.dtype), None if times.name is None else str(times.name))
+        is_zoned = isinstance(times, pd.DatetimeIndex) and times.tz is not None
+        dtype = f"datetime64[{cast(Any, times).unit}, {zone_name(cast(Any, times))}]" if is_zoned else str(times.dtype)
+        return cls(tuple(labels), dtype, None if times.name is None else str(times.name))
 
     def times(self) -> "pd.Index[Any]":
-        if self.dtype.startswith("datetime") and "," in self.dtype:
-            return pd.Index(
-                pd.to_datetime(list(map(str, self.labels)), utc=True, format="ISO8601"), name=self.name
-            ).astype(self.dtype)
+        if zoned := re.fullmatch(r"datetime64\[(\w+), (.*)\]", self.dtype):
+            dates = pd.to_datetime(list(map(str, self.labels)), utc=True, format="ISO8601")
+            return in_zone(dates.as_unit(cast(Any, zoned[1])), zoned[2]).rename(self.name)
         return pd.Index(self.labels, name=self.name).astype(self.dtype)
 
 
 def following(times: "pd.Index[Any]", step: float, count: int) -> "pd.Index[Any]":
-    """The `count` labels after `times`, keeping to the calendar where the dates do."""
-    ahead, last = np.arange(1, count + 1), times[-1]
-    if isinstance(times, pd.PeriodIndex):
-        return pd.PeriodIndex([last + round(k * step) for k in ahead], freq=times.freq)
-    is_calendar = isinstance(times, pd.DatetimeIndex) and len(times) > 2 and step >= SHORTEST_DAY
-    if is_calendar and (frequency := pd.infer_freq(pd.DatetimeIndex(times))):
-        return pd.date_range(last, periods=count + 1, freq=frequency)[1:]
-    if times.dtype.kind not in "Mmiuf":
-        return pd.Index(ahead)
-    stride: Any = int(step) if times.dtype.kind in "iu" and float(step).is_integer() else step
-    if times.dtype.kind in "Mm":
-        stride = pd.Timedelta(seconds=step).round("us" if step > 1e-3 else "ns")
-    future: pd.Index[Any] = pd.Index(ahead) * stride + last
-    return future.rename(times.name)
+    return Clock("rows", step).following(times, step, count)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
-from kbfilter.core.limits import require_within
+from kbfilter.core.limits import LONGEST_GAP, require_within
 from kbfilter.core.tags import stored
 from kbfilter.data.clock import Clock, Ticks
 from kbfilter.data.columns import Columns, Missing
@@ -18,6 +18,7 @@ from kbfilter.embeddings.space import Space
 from kbfilter.models.examples import Examples
 
 LEAST_ROWS = 8
+EMPTY_ROWS = 20_000  # room for gaps, however short the data
 WILDNESS = {"states": 3, "observations": 5, "controls": 100}  # widths beyond the middle 98% of a column
 SIZE_LIMITS = {"states": "state coordinates", "observations": "observation channels", "controls": "controls"}
 
@@ -80,8 +81,8 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
         readings, centre=readings.centre * ~counts, scale=np.where(counts, 1, readings.scale)
     )
     roles = {role: Role(columns[role], spaces[role]) for role in values}
-    clock = Clock.fit(runs) if ordered else Clock("rows", 1.0)
-    ticks = _joined([clock.ticks(run) for run in runs]) if ordered else Ticks(np.full(total, np.inf), np.arange(total))
+    clock = Clock.fit(runs, declared.is_series) if ordered else Clock("rows", 1.0)
+    ticks = _ticks(clock, runs) if ordered else Ticks(np.full(total, np.inf), np.arange(total))
     states, observations, controls = (ticks.spread(roles[role].standardise(values[role])) for role in roles)
     rows = Rows(observations.astype(np.float32), controls.astype(np.float32), ticks.elapsed, np.arange(len(states)))
     if extra := declared.extra_controls * (not controls.shape[1]):
@@ -171,7 +172,11 @@ def _is_count(table: Array) -> Array:
     return np.asarray(is_whole & ((table > 1e4).mean(0) < 0.01))
 
 
-def _joined(parts: Sequence[Ticks]) -> Ticks:
+def _ticks(clock: Clock, runs: Sequence[Run]) -> Ticks:
+    """The runs end to end. Gaps become empty rows, shortest first, while there is room; the rest start a run afresh."""
+    gaps = np.sort(np.concatenate([clock.steps(run)[0] for run in runs])) - 1
+    too_long = gaps[gaps.cumsum() > max(EMPTY_ROWS, 3 * len(gaps))]
+    parts = [clock.ticks(run, longest=int(too_long.min(initial=LONGEST_GAP + 1)) - 1) for run in runs]
     starts = np.cumsum([0, *(len(part.elapsed) for part in parts)])
     require_within("rows in one call, counting those in gaps", starts[-1])
     shown = [part.shown + start for part, start in zip(parts, starts, strict=False)]
