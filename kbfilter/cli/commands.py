@@ -1,7 +1,6 @@
 """What each command does."""
 
 import json
-import sys
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -12,15 +11,14 @@ import pandas as pd
 import xarray as xr
 
 from kbfilter import simulators
-from kbfilter.cli import inputs, live, pieces
+from kbfilter.cli import inputs, live, pieces, roles
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.data.arguments import as_count, as_probability
 from kbfilter.data.sequences import read_batch
 from kbfilter.estimator.model import KernelBayesFilter
 from kbfilter.io import files
-from kbfilter.io.flat import flat_table
-from kbfilter.io.tables import roles
+from kbfilter.io.flat import print_rows
 from kbfilter.io.tables.reading import open_sheet
 from kbfilter.io.tables.sheet import Notation
 from kbfilter.posterior.eager import Posterior
@@ -45,12 +43,12 @@ def run_demo(options: Namespace) -> None:
 
 def run_fit(options: Namespace) -> None:
     inputs.require_output(options.out, (".nc",), options.table)
-    runs, declared = inputs.training_runs(options)
+    runs, declared, table = inputs.training_runs(options)
     fixed = {name: getattr(options, name) for name in ("memory", "power", "atoms")}
     model = KernelBayesFilter(options.rule, **declared, **fixed, rng=options.seed).fit(
         **inputs.by_role(runs), ordered=True
     )
-    settings = json.loads(model.fitted.settings) | {"table": {"time": options.time, "sequence": options.sequence}}
+    settings = json.loads(model.fitted.settings) | {"table": table}
     KernelBayesFilter.restored(replace(model.fitted, settings=json.dumps(settings))).save(options.out)
     print(model)
 
@@ -89,25 +87,20 @@ def _run(options: Namespace, arguments: dict[str, Any]) -> None:
         return
     runs = _runs(options, model, ("observations", "controls"))
     if future:
-        plans = {plan.label: plan.frames["controls"] for plan in _plans(options, model)}
-        if absent := [run.label for run in runs if run.label not in plans and None not in plans]:
-            raise InputError(f"{future} has no controls for sequence {absent[0]}")
-        arguments["steps"] = options.steps or len(next(iter(plans.values())))
-        runs = [
-            replace(
-                run,
-                frames=run.frames
-                | {"future_controls": plans[run.label if run.label in plans else None][: arguments["steps"]]},
-            )
-            for run in runs
-        ]
+        plans = {str(plan.label): plan.frames["controls"] for plan in _plans(options, model)}
+        own = [plans.get(str(run.label), plans.get("None")) for run in runs]
+        steps = arguments["steps"] = options.steps or len(next(iter(plans.values())))
+        for k, (run, plan) in enumerate(zip(runs, own, strict=True)):
+            if plan is None:
+                raise InputError(f"{future} has no controls for sequence {run.label}")
+            runs[k] = replace(run, frames=run.frames | {"future_controls": plan.iloc[:steps]})
     elif options.command == "forecast" and len(model.fitted.schema.controls.columns):
         raise InputError("the model was trained with controls, so give the planned ones with --future")
     if options.out:
         pieces.write_result(job, runs, options.out, options.workers, options.scheduler)
         return
     for number, piece in enumerate(pieces.in_memory(job, runs)):
-        flat_table(piece).to_csv(sys.stdout, header=number == 0, index=False)
+        print_rows(piece, header=number == 0)
 
 
 def _runs(options: Namespace, model: KernelBayesFilter, wanted: tuple[str, ...]) -> list[roles.TableRun]:
@@ -125,8 +118,8 @@ def _plans(options: Namespace, model: KernelBayesFilter) -> list[roles.TableRun]
 
 
 def _read(path: Path, options: Namespace, model: KernelBayesFilter, wanted: tuple[str, ...]) -> list[roles.TableRun]:
-    sheet = open_sheet(path, inputs.notation(options))
-    return inputs.model_layout(sheet, options, model.fitted.schema, model.fitted.settings, wanted).runs(sheet)
+    sheet = open_sheet(path, inputs.notation(options, model.fitted))
+    return inputs.model_layout(sheet, options, model.fitted, wanted).runs(sheet)
 
 
 def run_evaluate(options: Namespace) -> None:

@@ -8,20 +8,28 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from kbfilter.cli import roles
 from kbfilter.cli.parser import DEFAULT_PATTERNS
+from kbfilter.cli.roles import TableRun
 from kbfilter.core.errors import InputError
-from kbfilter.data.columns import Columns, spelling_free
-from kbfilter.data.schema import Schema
+from kbfilter.data.columns import ANY, Columns, spelling_free
+from kbfilter.data.fitted import Fitted
+from kbfilter.data.sequences import SPECIAL
 from kbfilter.estimator.loading import load
 from kbfilter.io import files
-from kbfilter.io.tables import roles
 from kbfilter.io.tables.reading import open_sheet
-from kbfilter.io.tables.roles import TableRun
 from kbfilter.io.tables.sheet import Notation, Sheet
 
 
-def notation(options: Namespace) -> Notation:
-    return Notation(options.decimal, options.date_format)
+def notation(options: Namespace, fitted: Fitted | None = None) -> Notation:
+    trained = _trained(fitted) if fitted else {}
+    labels = (name for role in SPECIAL for name in (getattr(options, role), trained.get(role), role) if name)
+    return Notation(options.decimal, options.date_format, tuple(labels))
+
+
+def _trained(fitted: Fitted) -> dict[str, Any]:
+    """What `training_runs` recorded about the training table. It is empty for a model that was fitted in Python."""
+    return dict(json.loads(fitted.settings).get("table", {}))
 
 
 def load_as(path: Path, kind: type) -> Any:
@@ -39,10 +47,12 @@ def require_output(path: Path, suffixes: Sequence[str], *inputs: Path | None) ->
     files.require_writable(path)
 
 
-def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any]]:
-    """Also returns the constructor's settings that name columns."""
+def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any], dict[str, Any]]:
+    """Also returns the constructor's settings that name columns, and what the model should remember of the table."""
     sheet = open_sheet(options.table, notation(options))
     time, sequence = (roles.special(sheet, getattr(options, name), name) for name in ("time", "sequence"))
+    if time is None and options.time is None:
+        time = roles.date_column(sheet, sequence)
     chosen: dict[str, list[str]] = {}
     # Roles that were spelled out claim their columns first.
     for role in sorted(DEFAULT_PATTERNS, key=lambda role: getattr(options, role) is None):
@@ -59,21 +69,20 @@ def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any]]:
     periods = {name: _number(value, "--periodic") for name, value in _pairs(sheet, options.periodic, "--periodic")}
     missing: dict[str, list[float]] = {}
     for entry in options.missing:
-        pairs = (
-            _pairs(sheet, [entry], "--missing") if "=" in entry else [(name, entry) for name in chosen["observations"]]
-        )
-        for name, value in pairs:
+        for name, value in _pairs(sheet, [entry], "--missing") if "=" in entry else [(ANY, entry)]:
             missing.setdefault(name, []).extend(_number(part, "--missing") for part in value.split(","))
     bounds = {
         name: tuple(_number(end, "--bounds") if end else None for end in value.split(":"))
         for name, value in _pairs(sheet, options.bounds, "--bounds")
     }
-    return runs, {
+    unused = [name for name in sheet.names if name not in {time, sequence}.union(*chosen.values())]
+    declared = {
         "periodic": {name: period for name, period in periods.items() if name not in chosen["observations"]},
         "periodic_observations": {name: period for name, period in periods.items() if name in chosen["observations"]},
         "bounds": bounds,
         "missing": missing,
     }
+    return runs, declared, {"time": time, "sequence": sequence, "unused": unused}
 
 
 class Layout(NamedTuple):
@@ -87,13 +96,24 @@ class Layout(NamedTuple):
         return roles.split(sheet, *self)
 
 
-def model_layout(sheet: Sheet, options: Namespace, schema: Schema, settings: str, wanted: Sequence[str]) -> Layout:
+def model_layout(sheet: Sheet, options: Namespace, fitted: Fitted, wanted: Sequence[str]) -> Layout:
+    schema, trained = fitted.schema, _trained(fitted)
     chosen = {role: _matched(sheet, getattr(schema, role).columns, getattr(options, role)) for role in wanted}
-    trained = json.loads(settings).get("table", {})
-    time, sequence = (
-        roles.special(sheet, getattr(options, name), trained.get(name) or name) for name in ("time", "sequence")
-    )
-    return Layout(chosen, time, sequence)
+    found = {role: roles.special(sheet, getattr(options, role), trained.get(role), role) for role in SPECIAL}
+    if found["time"] is None and options.time is None and schema.clock.kind != "numbers":
+        found["time"] = roles.date_column(sheet, found["sequence"])
+    had = {"time": schema.clock.kind != "rows", "sequence": trained.get("sequence") or fitted.usage.sequences > 1}
+    known = [*trained.get("unused", ()), *(name for names in chosen.values() for name in names.values())]
+    known += [*schema.states.columns.names, *schema.observations.columns.names, *filter(None, found.values())]
+    spelled = set(map(spelling_free, known))
+    for role in (role for role in SPECIAL if had[role] and found[role] is None and getattr(options, role) is None):
+        for name in sheet.names:
+            if spelling_free(name) not in spelled and roles.could_be(role, sheet, name):
+                raise InputError(
+                    f"the model was trained with a {role} column, and {sheet.source} has none by that name; "
+                    f"give --{role} {name} if that is it, or --{role} '' if there is none"
+                )
+    return Layout(chosen, found["time"], found["sequence"])
 
 
 def by_role(runs: Sequence[TableRun]) -> dict[str, list[pd.DataFrame]]:

@@ -1,76 +1,73 @@
 """Filter rows from standard input, and write each estimate as its row arrives."""
 
-import csv
 import io
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Hashable, Iterator
-
-import pandas as pd
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from itertools import chain
 
 from kbfilter.cli import inputs
 from kbfilter.cli.pieces import Job
 from kbfilter.core.errors import InputError
-from kbfilter.io.flat import flat_table
-from kbfilter.io.tables.sheet import NUMBER, Sheet
-from kbfilter.io.tables.text import find_separator, named
+from kbfilter.data.fitted import Fitted
+from kbfilter.io.flat import print_rows
+from kbfilter.io.tables.text import COMMENT, SAMPLE_LINES, TextReader, encoding_of
 from kbfilter.tracker import Tracker
 
 SOURCE = "standard input"
 WANTED = ("observations", "controls")
+PATIENCE = 3  # rows of data under a header that does not suit the model
+
+Lines = Iterator[tuple[int, str]]
 
 
 def follow(job: Job, options: Namespace) -> None:
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(newline=None, errors="backslashreplace")
-    fitted, notation = job.model.fitted, inputs.notation(options)
-    lines = ((number, line.removeprefix("\ufeff")) for number, line in enumerate(sys.stdin, 1) if line.strip())
-
-    def sheet_of(header: list[str], cells: list[str], number: int) -> Sheet:
-        cells = cells + [""] * (len(header) - len(cells))
-        # An empty cell under a name is a missing value, even where the whole row is empty.
-        row = [cell or ("nan" if k < len(header) and header[k].strip() else None) for k, cell in enumerate(cells)]
-        return named(pd.DataFrame([row], index=[number]), header, SOURCE, notation)
-
-    def layout_of(header: list[str]) -> inputs.Layout:
-        return inputs.model_layout(sheet_of(header, [], 0), options, fitted.schema, fitted.settings, WANTED)
-
-    header, separator, layout = _header(lines, layout_of)
+    reader, layout, lines = _begin(_lines(), options, job.model.fitted)
     trackers: dict[Hashable, Tracker] = {}
     for number, line in lines:
-        cells = _cells(line, separator)
-        if layout.time and not any(cells):
-            continue
-        (run,) = layout.runs(sheet_of(header, cells, number))
-        is_first = not trackers
-        if run.label not in trackers:
-            trackers[run.label] = job.model.start()
-        table = flat_table(job.stored(trackers[run.label].extend(**run.frames), run))
-        table.to_csv(sys.stdout, header=is_first, index=False)
-        sys.stdout.flush()
+        sheet = reader.read([(number, line)])
+        if sheet.cells.empty and not layout.time and line.strip() and not COMMENT.match(line):
+            sheet = replace(sheet, cells=sheet.cells.reindex([number]))  # empty cells are a step with no reading
+        for run in layout.runs(sheet) if len(sheet.cells) else ():
+            is_first = not trackers
+            if run.label not in trackers:
+                trackers[run.label] = job.model.start()
+            try:
+                posterior = trackers[run.label].extend(**run.frames)
+            except InputError as error:
+                column = f", column {layout.time}" if layout.time else ""
+                raise InputError(f"{SOURCE}, line {number}{column}: {error}") from None
+            print_rows(job.stored(posterior, run), header=is_first)
 
 
-def _header(
-    lines: Iterator[tuple[int, str]], layout_of: Callable[[list[str]], inputs.Layout]
-) -> tuple[list[str], str, inputs.Layout]:
-    """The first line that names the model's columns. A stream cannot be read ahead to tell a title from a header."""
-    widest, fault = 0, InputError(f"{SOURCE} has no header row to name its columns")
-    for _, line in lines:
-        separator = find_separator([line])
-        header = _cells(line, separator)
-        filled = [cell.strip() for cell in header if cell.strip()]
+def _lines() -> Lines:
+    if sys.stdin is None or sys.stdin.closed:
+        raise InputError(f"{SOURCE} is closed")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        head = getattr(sys.stdin.buffer, "peek", bytes)()
+        whole = head if b"\0" in head else head.rpartition(b"\n")[0]  # it may end inside a character
+        sys.stdin.reconfigure(encoding=encoding_of(whole, SOURCE), newline=None, errors="backslashreplace")
+    return enumerate(sys.stdin, 1)
+
+
+def _begin(lines: Lines, options: Namespace, fitted: Fitted) -> tuple[TextReader, inputs.Layout, Lines]:
+    """Read as far as the first row of data under a header with the model's columns. A stream cannot be read ahead."""
+    sample: list[tuple[int, str]] = []
+    fault: InputError | None = InputError(f"{SOURCE} is empty")
+    for numbered in lines:
+        sample.append(numbered)
+        rows = 0
         try:
-            if filled:
-                return header, separator, layout_of(header)
+            reader = TextReader.of([line for _, line in sample], SOURCE, inputs.notation(options, fitted))
+            rows = len((sheet := reader.read(sample[reader.skipped :])).cells)
+            layout, fault = inputs.model_layout(sheet, options, fitted, WANTED), None
+            if rows:
+                return reader, layout, chain(sample[reader.skipped :], lines)
         except InputError as error:
-            if 2 * sum(bool(NUMBER.fullmatch(cell)) for cell in filled) > len(filled):
-                break  # the data has begun
-            widest, fault = (len(filled), error) if len(filled) > widest else (widest, fault)
-    raise fault
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=separator))
-    except csv.Error as error:
-        raise InputError(f"{SOURCE} is not a table ({error})") from None
+            fault = error
+        if rows >= PATIENCE or len(sample) >= SAMPLE_LINES:
+            break
+    if fault:
+        raise fault
+    return reader, layout, chain(sample[reader.skipped :], lines)

@@ -64,8 +64,8 @@ def _add_table(command: argparse.ArgumentParser) -> None:
             metavar="COLS",
             help=f"default: the model's, or {DEFAULT_PATTERNS[role]}",
         )
-    group.add_argument("--time", metavar="COL", help="default: time")
-    group.add_argument("--sequence", metavar="COL", help="marks separate runs; default: sequence")
+    group.add_argument("--time", metavar="COL", help="default: time, or else a column of dates; '' for none")
+    group.add_argument("--sequence", metavar="COL", help="marks separate runs; default: sequence; '' for none")
     group.add_argument("--decimal", choices=".,", help="the decimal mark, where the table leaves it open")
     group.add_argument("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y, where the table leaves it open")
 

@@ -7,7 +7,7 @@ The output itself is replaced only once every piece is there.
 import hashlib
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,14 @@ import xarray as xr
 from tqdm import tqdm
 
 from kbfilter import __version__
+from kbfilter.cli.roles import TableRun
 from kbfilter.core.arrays import Array
+from kbfilter.core.errors import InputError
 from kbfilter.core.threads import one_thread
 from kbfilter.estimator.loading import load
 from kbfilter.estimator.model import KernelBayesFilter
 from kbfilter.io import files, objects, results
 from kbfilter.io import models as saving
-from kbfilter.io.tables.roles import TableRun
 from kbfilter.posterior.eager import Posterior
 
 PIECE_ROWS = 8192
@@ -82,9 +83,9 @@ def write_result(job: Job, runs: Sequence[TableRun], path: Path, workers: int | 
         files.write(path, [_joined(list(in_memory(job, runs)))])
         return
     folder, fingerprint = path.with_name(path.name + ".unfinished").resolve(), job.fingerprint(runs)
-    own = folder / fingerprint[:16]
+    size = PIECE_ROWS if not (workers or scheduler) else min(PIECE_ROWS, sum(map(len, runs)) // 16)
+    groups, own = _grouped(runs, size), folder / f"{fingerprint[:16]}-{size}"  # another size makes other pieces
     own.mkdir(parents=True, exist_ok=True)
-    groups = _grouped(runs, PIECE_ROWS if not (workers or scheduler) else min(PIECE_ROWS, sum(map(len, runs)) // 16))
     tasks = [(job, group, own / f"{number:06}") for number, group in enumerate(groups)]
     with tqdm(total=sum(map(len, runs)), unit=" rows", disable=None, leave=False) as bar:
         if workers or scheduler:
@@ -92,11 +93,14 @@ def write_result(job: Job, runs: Sequence[TableRun], path: Path, workers: int | 
         else:
             for task in tasks:
                 _work(*task, bar)
-    paths = sorted(own.glob("*.piece.nc"))
+    # By name, not by what is in the folder: another run of the same command may have cleared it meanwhile.
+    paths = [_path(stem, start, "piece") for _, group, stem in tasks for start in _starts(job, group)]
+    if not all(piece.exists() for piece in paths):
+        raise InputError(f"another run removed some pieces of {path}, which is left as it was; run the command again")
     widths = {} if job.is_flat else {dim: max(_size(piece, dim) for piece in paths) for dim in ("component", "atom")}
     files.write(path, (results.padded(files.open_dataset(piece), **widths) for piece in paths))
-    shutil.rmtree(own)
-    if not any(folder.iterdir()):
+    shutil.rmtree(own, ignore_errors=True)
+    with suppress(OSError):  # it may hold another command's pieces
         folder.rmdir()
 
 
@@ -113,19 +117,27 @@ def _grouped(runs: Sequence[TableRun], rows: int) -> list[list[TableRun]]:
     return groups
 
 
+def _starts(job: Job, group: Sequence[TableRun]) -> range:
+    """The first row of each of a group's pieces. Only filtering can cut a run."""
+    return range(0, len(group[0]) if job.command == "filter" else 1, PIECE_ROWS)
+
+
+def _path(stem: Path, start: int, kind: str) -> Path:
+    return Path(f"{stem}-{start:010}.{kind}.nc")
+
+
 def _work(job: Job, group: Sequence[TableRun], stem: Path, bar: "tqdm[Any] | None" = None) -> int:
     """Write whichever of a group's pieces are not there yet."""
-    is_split = job.command == "filter" and len(group[0]) > PIECE_ROWS
-    tracker = None
-    for start in range(0, len(group[0]) if is_split else 1, PIECE_ROWS):
-        piece, checkpoint = (Path(f"{stem}-{start:010}.{kind}.nc") for kind in ("piece", "tracker"))
-        if not piece.exists():
+    starts, tracker = _starts(job, group), None
+    is_split = len(starts) > 1
+    for start in starts:
+        if (piece := _path(stem, start, "piece")).exists():
+            tracker = None  # it has not seen this piece's rows
+        else:
             if is_split:
-                tracker = tracker or (
-                    load(f"{stem}-{start - PIECE_ROWS:010}.tracker.nc") if start else job.model.start()
-                )
+                tracker = tracker or (load(_path(stem, start - PIECE_ROWS, "tracker")) if start else job.model.start())
                 dataset = _next_piece(job, tracker, group[0], start)
-                tracker.save(checkpoint)  # before the piece, whose presence promises it
+                tracker.save(_path(stem, start, "tracker"))  # before the piece, whose presence promises it
             else:
                 dataset = _joined([job.whole(run) for run in group])
             files.write(piece, [dataset])

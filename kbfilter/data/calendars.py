@@ -111,15 +111,15 @@ class Months:
         return np.asarray(MONTH * (months.astype(int) + (dates - months) / ((months + 1).astype("M8[D]") - months)))
 
     def following(self, dates: Array, step: float, count: int) -> Array:
-        day = dates[-1].astype("M8[D]")
-        around = day.astype("M8[M]") + np.arange(-1, 2)
+        days = dates.astype("M8[D]")
+        day, months = days[-1], days.astype("M8[M]")
+        if len(self.days) == 1 and not np.isin(days, self._dates(months)).any():  # another day than in training
+            own = 31 if (days + 1).astype("M8[M]")[-1] > months[-1] else int((day - months[-1]).astype(int)) + 1
+            return Months(self.zone, (own,)).following(dates, step, count)
+        around = months[-1] + np.arange(-1, 2)
         month = around[abs(self._dates(around) - day).argmin() // len(self.days)]
         later = self._dates(month + np.arange(count + 2) * max(round(step / MONTH), 1))
         nearest = int(abs(later - day).argmin())
-        if abs(later[nearest] - day) > np.timedelta64(4, "D"):  # this run keeps another day than training did
-            return Months(self.zone, (31 if (day + 1).item().day == 1 else day.item().day,)).following(
-                dates, step, count
-            )
         return np.asarray(later[nearest + 1 :][:count] + (dates[-1] - day))
 
     def _dates(self, months: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -63,8 +64,8 @@ def intervals(run: Run) -> Array:
     if not (is_fine := (gaps > 0) & (gaps < np.inf)).all():
         row = int(is_fine.argmin()) + 1
         raise InputError(
-            f"times must increase, but {run.place(row)} has {times[row]} after {times[row - 1]}; "
-            "sort the rows, drop repeats, or mark separate runs in a sequence column"
+            f"times must increase, but {run.place(row)} has {times.name or 'time'} {times[row]} after "
+            f"{times[row - 1]}; sort the rows, drop repeats, or mark separate runs in a sequence column"
         )
     return np.asarray(gaps)
 
@@ -159,7 +160,7 @@ class Clock:
                 return ticks._replace(elapsed=np.r_[1, ticks.elapsed[1:]])
             raise InputError("these rows must be timed in the same way as the ones before")
         # Two labels, as a short gap is in order after a late stamp.
-        times, before = recent[-2:].append(run.times).rename(run.times.name), len(recent[-2:])
+        times, before = _appended(recent[-2:], run.times), len(recent[-2:])
         ticks = self.ticks(Run({}, times, positions=np.arange(-before, len(run))), step)
         first = ticks.shown[before - 1] + 1
         return Ticks(ticks.elapsed[first:], ticks.shown[before:] - first)
@@ -181,6 +182,20 @@ class Clock:
             stride = pd.Timedelta(seconds=step).round("us" if step > 1e-3 else "ns")
         future: pd.Index[Any] = pd.Index(ahead) * stride + last
         return future.rename(times.name)
+
+    def planned(self, recent: "pd.Index[Any]", times: "pd.Index[Any]", step: float | None) -> Array:
+        """The elapsed steps (row,) of future rows, whose labels must carry straight on from `recent`."""
+        expected = self.following(recent, step, len(times))
+        with suppress(InputError, TypeError):
+            if kind_of(recent) == kind_of(times) == kind_of(joined := _appended(recent[-1:], times)):
+                ratios = self._intervals(Run({}, joined)) / (step or self.step)
+                drift = abs(ratios.cumsum() - np.arange(1, len(times) + 1))
+                if (ratios <= self.uneven[1] * 1.001 if self.uneven else drift <= 0.48).all():
+                    return ratios if self.uneven else np.ones(len(times))
+        raise InputError(
+            f"the future_controls must be for the steps from {expected[0]} to {expected[-1]}; "
+            "label them so, or give them without times"
+        )
 
     def _intervals(self, run: Run) -> Array:
         """On the calendar. A stray row outside it, such as one working Saturday, is a step of its own."""
@@ -210,6 +225,14 @@ class Clock:
                 f"{run.place(row + 1)} comes {ratios[row] * step:.4g} after the last, but the model moves in even "
                 f"steps of {step:.4g}; resample the data, or train on times as uneven as these"
             )
+
+
+def _appended(recent: "pd.Index[Any]", times: "pd.Index[Any]") -> "pd.Index[Any]":
+    if isinstance(recent, pd.DatetimeIndex) and isinstance(times, pd.DatetimeIndex):
+        if (recent.tz is None) != (times.tz is None):
+            raise InputError("either all dates have a time zone, or none has")
+        recent = recent.tz_convert(times.tz) if times.tz else recent
+    return recent.append(times).rename(times.name)
 
 
 def _misfit(ratios: Array) -> Array:

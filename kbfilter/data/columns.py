@@ -15,6 +15,7 @@ from kbfilter.data.sequences import Run, Table
 
 Missing = float | Sequence[float] | Mapping[str, float | Sequence[float]] | None
 PREFIXES = {"states": "x", "observations": "y", "controls": "u"}
+ANY = "*"  # in `missing`, stands for every column
 
 
 @stored("columns")
@@ -29,14 +30,16 @@ class Columns:
 
     @classmethod
     def of(cls, table: Table, role: str, missing: Missing = None) -> "Columns":
-        """A plain list in `missing` is for the observations; a mapping names any columns."""
+        """`missing` gives codes for every column, or by name."""
         size = table.values.shape[1]
         names = table.names or tuple(f"{PREFIXES[role]}{k}" for k in range(size))
-        everywhere = () if missing is None or role != "observations" else missing
-        by_name = missing if isinstance(missing, Mapping) else dict.fromkeys(names, everywhere)
-        sentinels = tuple(tuple(np.ravel(np.asarray(by_name.get(name, ()), float)).tolist()) for name in names)
+        given = missing if isinstance(missing, Mapping) else {ANY: () if missing is None else missing}
+        shared, sentinels = _codes(given.get(ANY, ())), []
+        for name, column in zip(names, table.values.T, strict=True):
+            is_judged = shared and role != "observations" and name not in given
+            sentinels.append(_codes(given.get(name, ())) + (_unusual(shared, column, name) if is_judged else shared))
         attrs = json.dumps({str(key): value for key, value in table.attrs.items()}, default=_plain)
-        return cls(role, names, table.names is not None, table.units or ("",) * size, attrs, sentinels)
+        return cls(role, names, table.names is not None, table.units or ("",) * size, attrs, tuple(sentinels))
 
     @classmethod
     def numbered(cls, size: int, role: str) -> "Columns":
@@ -93,7 +96,9 @@ class Columns:
                 if not self.names:
                     raise InputError(f"the model was trained without {self.role}, so it cannot use them")
                 raise InputError(f"expected {self.role} of shape (time, {len(self)}){where}, got {(rows, width)}")
-            return list(range(width))
+            numbers = list(map(str, range(width)))
+            is_shuffled = table.names is not None and set(table.names) == set(numbers)
+            return list(map(table.names.index, numbers)) if table.names and is_shuffled else list(range(width))
         found = [find_name(name, table.names) for name in self.names]
         if absent := [name for name, position in zip(self.names, found, strict=True) if position is None]:
             raise InputError(f"the {self.role}{where} lack {some_of(absent)}; they have {some_of(table.names)}")
@@ -102,6 +107,29 @@ class Columns:
             if table.units and ours and table.units[position] not in ("", ours):
                 raise InputError(f"{name} is in {table.units[position]}, but the model was trained on {ours}")
         return order
+
+
+def _codes(given: Any) -> tuple[float, ...]:
+    try:
+        return tuple(np.ravel(np.asarray(given, float)).tolist())
+    except (TypeError, ValueError):
+        raise InputError(f"missing must be numbers, or a mapping from names to numbers, not {given!r}") from None
+
+
+def _unusual(codes: tuple[float, ...], column: Array, name: str) -> tuple[float, ...]:
+    """A sensor's code for no reading may be an ordinary value of a state or control, as 0 is of a pump that is off."""
+    hits = {code: np.isin(column, [code, np.float32(code)]) for code in codes}
+    if not len(others := column[np.isfinite(column) & ~np.any(list(hits.values()), axis=0)]):
+        return codes
+    low, high = others.min(), others.max()
+    margin = (high - low) or np.inf
+    ordinary = [code for code in codes if low <= code <= high or (code == 0 and low - margin <= 0 <= high + margin)]
+    if common := [code for code in ordinary if hits[code].mean() > 0.01]:
+        raise InputError(
+            f"the missing code {common[0]:g} may be a true value of {name}; "
+            "say which columns it is for, as in missing={name: code} or --missing COL=CODE"
+        )
+    return tuple(code for code in codes if code not in ordinary or hits[code].any())
 
 
 def spelling_free(text: str) -> str:

@@ -14,9 +14,17 @@ from xarray.indexes import PandasIndex
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 from kbfilter.data.columns import Columns
+from kbfilter.data.zones import in_zone, zone_name
 
 BOUNDS = ("lower", "upper")
 KNOWN_DIMS = ("state", "state_other", "ci_bound")
+SPREADS = ("state_sd",)  # in the state's units, but not values of it
+# CF attributes of the training file's own values, packing and neighbours. Readers would mask a result by them.
+NOT_INHERITED = {
+    "valid_min", "valid_max", "valid_range", "actual_range", "missing_value", "scale_factor", "add_offset",
+    "flag_values", "flag_masks", "flag_meanings", "ancillary_variables", "bounds", "cell_measures", "cell_methods",
+    "coordinates", "grid_mapping",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class Frame:
         """
         if len(self.axes) > 1:
             values = values.reshape(*self.shape, *values.shape[1:])
-        attrs = _attrs(self.columns.attrs, self.columns.units) if in_units else None
+        attrs = _attrs("{}" if name in SPREADS else self.columns.attrs, self.columns.units) if in_units else None
         variable = xr.Variable((*self.axes, *dims), values, attrs, fastpath=True)
         # Ready-made indexes make this ten times quicker, which a live step feels.
         ready: dict[Any, Any] = {dim: _axis(index, dim) for dim, index in self.axes.items()}
@@ -100,7 +108,8 @@ def _named(labels: tuple[str, ...], dim: str) -> tuple[PandasIndex, xr.Variable]
 
 @lru_cache(64)
 def _attrs(recorded: str, units: tuple[str, ...]) -> dict[str, Any]:
-    attrs = {key: _storable(value) for key, value in json.loads(recorded).items()}
+    attrs = {key: _storable(value) for key, value in json.loads(recorded).items() if key[:1] != "_"}
+    attrs = {key: value for key, value in attrs.items() if key not in NOT_INHERITED}
     return attrs | ({"units": units[0]} if len(set(units)) == 1 and units[0] else {})
 
 
@@ -115,12 +124,12 @@ def without_zone(dataset: xr.Dataset) -> xr.Dataset:
     if isinstance(times, pd.PeriodIndex):
         return dataset.assign_coords(time=times.to_timestamp())
     if isinstance(times, pd.DatetimeIndex) and times.tz is not None:
-        return dataset.assign_coords(time=("time", times.tz_convert(None).to_numpy(), {"time_zone": str(times.tz)}))
+        return dataset.assign_coords(time=("time", times.tz_convert(None).to_numpy(), {"time_zone": zone_name(times)}))
     return dataset
 
 
 def with_zone(dataset: xr.Dataset) -> xr.Dataset:
     times, zone = dataset.get_index("time"), dataset["time"].attrs.get("time_zone")
     if zone and isinstance(times, pd.DatetimeIndex):
-        return dataset.assign_coords(time=times.tz_localize("UTC").tz_convert(zone))
+        return dataset.assign_coords(time=in_zone(times, zone))
     return dataset

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ import xarray as xr
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
+from kbfilter.data.axes import time_axis
 
 CONTAINERS = (np.ndarray, pd.DataFrame, pd.Series, xr.DataArray, xr.Dataset)
 SPECIAL = ("time", "sequence")  # columns that label rows
@@ -114,6 +116,8 @@ def usable_times(times: "pd.Index[Any] | None") -> "pd.Index[Any] | None":
     """Dates held as text or as objects become real dates, so that their gaps count."""
     if times is None or times.dtype.kind != "O" or isinstance(times, pd.PeriodIndex):
         return times
+    if isinstance(times, xr.CFTimeIndex):  # a model's calendar, whose days need not be real ones
+        return pd.to_timedelta(times.asi8, "us")
     if (inferred := times.infer_objects()).dtype.kind != "O":
         return inferred
     if times.inferred_type in ("date", "datetime"):
@@ -202,8 +206,23 @@ def _from_frame(frame: pd.DataFrame, role: str) -> Table:
     if sequence is not None and pd.isna(sequence).any():
         raise InputError(f"the sequence label is missing in row {pd.isna(sequence).argmax()} of the {role}")
     kept = [(name, cells) for name, cells in frame.items() if _key(name) not in SPECIAL]
+    dated = [k for k, (_, cells) in enumerate(kept) if cells.dtype.kind == "M"]
+    if (
+        dated
+        and len(frame) > 1
+        and (times is None or is_row_count(times))
+        and not is_coarse(kept[dated[0]][1], sequence)
+    ):
+        name, cells = kept.pop(dated[0])
+        times = pd.Index(cells, name=name)
     table = _from_columns([name for name, _ in kept], [cells.to_numpy() for _, cells in kept], len(frame), role)
     return replace(table, times=usable_times(times), sequence=sequence)
+
+
+def is_coarse(dates: "pd.Series[Any]", sequence: Any) -> bool:
+    """Whether dates are in order, but mostly the same from one row to the next, and so cannot be the rows' times."""
+    steps = (dates if sequence is None else dates.groupby(np.asarray(sequence))).diff().dropna()
+    return bool(len(steps) and steps.min() == pd.Timedelta(0) and (steps == steps.min()).mean() > 0.5)
 
 
 def _from_columns(labels: Sequence[Hashable], columns: Iterable[Any], rows: int, role: str) -> Table:
@@ -231,11 +250,8 @@ def _names(labels: Sequence[Hashable], role: str) -> tuple[str, ...] | None:
 
 def _from_xarray(data: xr.DataArray | xr.Dataset, role: str) -> list[Table]:
     """One table per track. Any dimensions besides track and time become columns."""
-    variables = [data] if isinstance(data, xr.DataArray) else list(data.data_vars.values())
-    dims = [dim for dim in (variables[0].dims if variables else ()) if dim != "track"]
-    if not dims:
-        raise InputError(f"the {role} need a time dimension")
-    time = "time" if "time" in data.dims else dims[0]
+    time, stamps = time_axis(data, role)
+    variables = [data] if isinstance(data, xr.DataArray) else [v for n, v in data.data_vars.items() if n != stamps]
     leading = [dim for dim in ("track", time) if dim in data.dims]
     blocks, labels, units = [], [], []
     for variable in (variable for variable in variables if time in variable.dims):
@@ -244,7 +260,7 @@ def _from_xarray(data: xr.DataArray | xr.Dataset, role: str) -> list[Table]:
         width = int(np.prod([variable.sizes[dim] for dim in rest]))
         values = as_numbers(variable.transpose(*leading, ...).to_numpy(), role)
         blocks.append(values.reshape(data.sizes.get("track", 1), data.sizes[time], width))
-        own = list(variable.get_index(rest[0])) if len(rest) == 1 else list(range(width))
+        own = list(variable.get_index(rest[0])) if len(rest) == 1 else _joint_labels(variable, rest)
         if isinstance(data, xr.Dataset) or not rest:
             own = (
                 [f"{variable.name}_{label}" for label in own]
@@ -252,8 +268,19 @@ def _from_xarray(data: xr.DataArray | xr.Dataset, role: str) -> list[Table]:
                 else [0 if variable.name is None else variable.name]
             )
         labels += own
-        units += list(np.broadcast_to(variable.coords.get("units", variable.attrs.get("units", "")), width))
+        unit = variable.coords.get("units", xr.DataArray(variable.attrs.get("units", "")))
+        units += list(unit.variable.set_dims({dim: variable.sizes[dim] for dim in rest}).to_numpy().ravel())
+    if not blocks:
+        raise InputError(f"the {role} have no variable along {time}")
     times = usable_times(data.get_index(time)) if time in data.indexes else None
+    if stamps not in (None, time):
+        times = usable_times(pd.Index(data[stamps].to_numpy(), name="time"))
     sequence = data["sequence"].to_numpy() if "sequence" in data.coords and data["sequence"].dims == (time,) else None
     described = Table(np.zeros(0), _names(labels, role), times, sequence, tuple(map(str, units)), data.attrs)
     return [replace(described, values=values) for values in np.concatenate(blocks, 2)]
+
+
+def _joint_labels(variable: xr.DataArray, dims: Sequence[Hashable]) -> list[str]:
+    """A name for each cell of several dimensions, which is the same whatever their order."""
+    order = np.argsort(list(map(str, dims)))
+    return ["_".join(str(cell[k]) for k in order) for cell in product(*map(variable.get_index, dims))]

@@ -10,7 +10,7 @@ from kbfilter.core.errors import InputError
 from kbfilter.core.limits import LONGEST_GAP, require_within
 from kbfilter.core.tags import stored
 from kbfilter.data.clock import Clock, Ticks
-from kbfilter.data.columns import Columns, Missing
+from kbfilter.data.columns import ANY, Columns, Missing
 from kbfilter.data.schema import Role, Schema
 from kbfilter.data.sequences import Run
 from kbfilter.embeddings.belief import Rows
@@ -61,7 +61,7 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
     runs = [run for run in runs if len(run)]
     if total < LEAST_ROWS:
         raise InputError(f"fitting needs at least {LEAST_ROWS} rows, with time first, and there are {total}")
-    columns = _columns(runs[0], declared)
+    columns = _columns(runs, declared)
     values = {role: np.concatenate([known.read(run) for run in runs]) for role, known in columns.items()}
     periods = {
         "states": _periods(columns["states"], declared.periodic, "periodic"),
@@ -93,18 +93,22 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
     return Schema(roles["states"], roles["observations"], roles["controls"], clock), examples, usage
 
 
-def _columns(run: Run, declared: Declared) -> dict[str, Columns]:
+def _columns(runs: Sequence[Run], declared: Declared) -> dict[str, Columns]:
     columns = {}
     for role, limit in SIZE_LIMITS.items():
-        table = run.tables.get(role)
+        table = runs[0].tables.get(role)
         require_within(limit, table.values.shape[1] if table else 0, "Time must be the first axis")
-        columns[role] = Columns.of(table, role, declared.missing) if table else Columns.numbered(0, role)
+        columns[role] = Columns.of(table, role) if table else Columns.numbered(0, role)
+        if table and declared.missing is not None and not (declared.is_series and role == "states"):
+            finite = replace(columns[role], sentinels=((np.inf, -np.inf),) * len(columns[role]))  # these may be codes
+            whole = replace(table, values=np.concatenate([finite.read(run) for run in runs]))
+            columns[role] = Columns.of(whole, role, declared.missing)
         if role != "controls" and not len(columns[role]):
             raise InputError(f"the {role} have no columns")
     if declared.is_series:
         columns["states"] = replace(columns["observations"], role="states")
     for name in declared.missing if isinstance(declared.missing, Mapping) else ():
-        if not any(name in known.names for known in columns.values()):
+        if name != ANY and not any(name in known.names for known in columns.values()):
             raise InputError(f"missing names {name!r}, which is not a column")
     return columns
 
@@ -163,8 +167,20 @@ def _is_wild(table: Array, widths: float) -> Array:
             trimmed = 1 + len(known) // 100
             low, high = known[trimmed], known[-1 - trimmed]
             reach = widths * (high - low) + 100 * is_count
-            flags[:] = (reach > 0) & ((column < low - reach) | (column > high + reach))
+            is_far = (reach > 0) & ((column < low - reach) | (column > high + reach))
+            flags[:] = is_far & ~_is_regime(column, is_far)
     return wild
+
+
+def _is_regime(column: Array, is_far: Array) -> Array:
+    """Far values are a rare regime if they last long, or last a little and come back, and are not one stuck value."""
+    far, is_regime = np.flatnonzero(is_far), np.zeros(len(column), bool)
+    spells = np.split(far, np.flatnonzero(np.diff(far) > 1) + 1)
+    spells = [rows for rows in spells if len(rows) > 2 and np.ptp(column[rows])]
+    levels = np.array([np.median(column[rows]) for rows in spells]) - (np.nanmedian(column) if spells else 0)
+    for rows, level in zip(spells, levels, strict=True):
+        is_regime[rows] = len(rows) >= LEAST_ROWS or (abs(levels - level) < abs(level) / 2).sum() > 1
+    return is_regime
 
 
 def _is_count(table: Array) -> Array:

@@ -146,7 +146,9 @@ def open_dataset(path: PathLike) -> xr.Dataset:
         require_extra("zarr", "zarr", "Zarr")
     else:
         require_unbroken(Path(path))
-    with xr.open_dataset(path, engine="zarr" if Path(path).is_dir() else "h5netcdf", decode_timedelta=True) as dataset:
+    dates = xr.coders.CFDatetimeCoder(time_unit="s")  # or as fine as the file's; nanoseconds end at 1678 and 2262
+    engine = "zarr" if Path(path).is_dir() else "h5netcdf"
+    with xr.open_dataset(path, engine=engine, decode_times=dates, decode_timedelta=True) as dataset:
         return dataset.load()
 
 

@@ -1,10 +1,13 @@
 """A summary as one flat table, for CSV."""
 
+import sys
 from itertools import product
 from typing import Any
 
 import pandas as pd
 import xarray as xr
+
+from kbfilter.data.zones import in_zone
 
 
 def flat_table(summary: xr.Dataset) -> pd.DataFrame:
@@ -24,11 +27,17 @@ def flat_table(summary: xr.Dataset) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
+def print_rows(summary: xr.Dataset, header: bool) -> None:
+    """As CSV on standard output, which turns each line's end into the platform's own."""
+    flat_table(summary).to_csv(sys.stdout, header=header, index=False, lineterminator="\n")
+    sys.stdout.flush()
+
+
 def _labels(variable: xr.Variable) -> Any:
     labels = pd.Index(variable.to_numpy().ravel())
     if isinstance(labels, pd.DatetimeIndex):
         if zone := variable.attrs.get("time_zone"):
-            labels = labels.tz_localize("UTC").tz_convert(zone)
+            labels = in_zone(labels, zone)
         return [moment.isoformat() for moment in labels]  # pandas would spell each piece's dates in its own way
     return labels.map(_as_text) if labels.dtype.kind == "O" else labels
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import numpy as np
 import xarray as xr
 
-from kbfilter.data.columns import Columns
+from kbfilter.data.columns import Columns, some_of
 from kbfilter.data.frame import Frame, with_zone
 from kbfilter.embeddings.mixture import Mixture
 from kbfilter.embeddings.space import Space
@@ -39,11 +39,20 @@ def to_variables(stored: Stored, space: Space, frame: Frame) -> xr.Dataset:
 
 
 def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
-    dataset = with_zone(dataset)
-    steps = dataset["component_weight"].isel(component=0, drop=True)
+    """By label, as xarray may have reordered or cut the dataset since."""
+    described = json.loads(dataset.attrs["columns"])
+    columns = Columns(**(described | {name: tuple(described[name]) for name in ("names", "units", "sentinels")}))
+    dataset = dataset if "time" in dataset.dims else _with_time(dataset)
+    names = list(map(str, dataset.get_index("state")))
+    if len(set(names)) < len(names) or not set(names) <= set(columns.names) & set(dataset.get_index("state_other")):
+        raise ValueError(f"its state and state_other no longer match {some_of(columns.names)}")
+    columns = columns.select(np.array([columns.names.index(name) for name in names]))
+    dataset = with_zone(dataset.sel(state_other=names))
+    steps = dataset["component_weight"].isel(component=0, drop=True).transpose(..., "time")
 
     def flat(name: str) -> np.ndarray:
-        values = dataset[name].transpose(*steps.dims, ...).to_numpy()
+        rest = [dim for dim in ("component", "state", "state_other", "atom") if dim in dataset[name].dims]
+        values = dataset[name].transpose(*steps.dims, *rest).to_numpy()
         return values.reshape(steps.size, *values.shape[steps.ndim :])
 
     mixture = Mixture(flat("component_weight"), flat("component_mean"), flat("component_cov")).trimmed()
@@ -54,13 +63,18 @@ def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
     if not (is_valid and (space.scale > 0).all() and np.isfinite(space.centre + space.scale).all()):
         raise ValueError("its densities are not valid")
     diagnostics = {name: flat(name) for name in DIAGNOSTICS if name in dataset}
-    described = json.loads(dataset.attrs["columns"])
-    lists = {name: tuple(described[name]) for name in ("names", "units", "sentinels")}
-    columns = Columns(**(described | lists))
     return (
         Stored(mixture, flat("atom_point"), flat("atom_weight"), diagnostics),
         space,
         Frame({}, columns).like(steps),
+    )
+
+
+def _with_time(step: xr.Dataset) -> xr.Dataset:
+    """One step that was picked out, as a result of length one."""
+    timed = step.drop_vars(SPACE.values()).expand_dims("time")
+    return timed.assign(step[list(SPACE.values())].drop_vars("time")).assign_coords(
+        time=step["time"].variable.set_dims("time")
     )
 
 

@@ -1,16 +1,22 @@
 """Fleets of tracks on Dask. Tracks are shared among the workers, and no track is ever split over time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+import pandas as pd
 import xarray as xr
 
 from kbfilter.core.errors import InputError
 from kbfilter.core.threads import one_thread
+from kbfilter.data.arguments import as_count
+from kbfilter.data.axes import time_axis
+from kbfilter.data.frame import without_zone
 from kbfilter.io import files, results
-from kbfilter.posterior.eager import Posterior
+from kbfilter.posterior.eager import Axes, Posterior
 from kbfilter.recovery.estimate import stored_sizes
 
 Labelled = xr.DataArray | xr.Dataset
@@ -33,7 +39,7 @@ class LazyPosterior:
     controls: Labelled | None
 
     def __repr__(self) -> str:
-        sizes = self.observations.sizes
+        sizes = _along_time(self.observations).sizes
         return f"<LazyPosterior (track: {sizes['track']}, time: {sizes['time']})>"
 
     def compute(self) -> Posterior:
@@ -44,12 +50,19 @@ class LazyPosterior:
         """Any result whose other dimensions have the same size for every track, such as `lambda p: p.entropy()`."""
         import dask.array
 
-        if "time" not in self.observations.dims or not isinstance(self.controls, Labelled | None):
-            raise InputError("lazy tracks need a dimension named time, and any controls must be xarray objects too")
-        chunks = self.observations.unify_chunks().chunksizes["track"]
-        labels = {dim: self.observations.get_index(dim) for dim in ("track", "time")}
-        given = [part.assign_coords(labels) for part in (self.observations, self.controls) if part is not None]
-        given = [part.chunk(dict.fromkeys(part.dims, -1) | {"track": chunks}) for part in given]
+        if not isinstance(self.controls, Labelled | None):
+            raise InputError("the controls of lazy tracks must be an xarray object too")
+        given = [_along_time(part) for part in (self.observations, self.controls) if part is not None]
+        chunks = given[0].unify_chunks().chunksizes["track"]
+        labels = {
+            dim: next((p for p in given if dim in p.indexes), given[0]).get_index(dim) for dim in ("track", "time")
+        }
+        if any(dim in part.indexes and not part.get_index(dim).equals(labels[dim]) for part in given for dim in labels):
+            raise InputError("the observations and controls have different track or time labels; align them first")
+        # Blocks carry row numbers, as a result may spell its times in another way than the input does.
+        times, labels["time"] = labels["time"], pd.RangeIndex(len(labels["time"]))
+        is_timed = any("time" in part.indexes for part in given)
+        given = [part.assign_coords(labels).chunk(dict.fromkeys(part.dims, -1) | {"track": chunks}) for part in given]
         run, names = self.run, [getattr(part, "name", None) for part in given]
 
         def work(*blocks: Labelled) -> Any:
@@ -58,8 +71,12 @@ class LazyPosterior:
                 xr.DataArray(b.variable, b.coords, name=name) if isinstance(b, xr.DataArray) else b
                 for b, name in zip(blocks, names, strict=True)
             )
+            own = times[: blocks[0].sizes["time"]]
             with one_thread():
-                return function(run(*named))
+                return function(run(*(b.assign_coords(time=own) if is_timed else b.drop_vars("time") for b in named)))
+
+        def numbered(*blocks: Labelled) -> Any:
+            return work(*blocks).assign_coords(time=labels["time"])
 
         def stretched(sample: xr.Variable) -> xr.Variable:
             if not {"track", "time"} <= set(sample.dims):
@@ -81,8 +98,11 @@ class LazyPosterior:
             template = xr.Dataset(
                 {name: stretched(values.variable) for name, values in sample.data_vars.items()}, coords, sample.attrs
             )
-        result: Result = xr.map_blocks(work, given[0], given[1:], template=template)
-        return result
+        result: Result = xr.map_blocks(numbered, given[0], given[1:], template=template).assign_coords(time=times)
+        is_plain = sample.get_index("time").dtype == times.dtype
+        return (
+            result if is_plain else result.assign_coords(time=without_zone(xr.Dataset(coords={"time": times}))["time"])
+        )
 
     def mean(self) -> xr.DataArray:
         return self.apply(Posterior.mean)
@@ -90,9 +110,26 @@ class LazyPosterior:
     def summary(self, ci_prob: float = 0.9) -> xr.Dataset:
         return self.apply(lambda posterior: posterior.summary(ci_prob))
 
-    def save(self, path: files.PathLike, ci_prob: float = 0.9) -> None:
-        """To a Zarr store that the workers write themselves, so they must all see its folder."""
-        if Path(path).suffix != ".zarr":
-            raise InputError("a lazy posterior is saved as .zarr; for other formats, call compute() first")
-        dataset = self.apply(lambda p: results.padded(p.to_dataset(ci_prob), *stored_sizes(len(p.states))))
-        files.write(path, [dataset])
+    def save(self, path: files.PathLike, ci_prob: float = 0.9, grid: Axes | None = None) -> None:
+        """As `Posterior.save`. The workers write a Zarr store themselves, so they must all see its folder."""
+        if Path(path).suffix.lower() == ".csv":
+            summary = self.summary(ci_prob)
+            ends = np.cumsum([0, *summary.chunksizes["track"]])
+            files.write(path, (summary.isel(track=slice(*pair)).compute() for pair in pairwise(ends)))
+            return
+        axes = grid if grid is None or isinstance(grid, Mapping) else self._spanning(as_count(grid, "grid", 2))
+        dataset = self.apply(lambda p: results.padded(p.to_dataset(ci_prob, axes), *stored_sizes(len(p.states))))
+        files.write(path, [dataset.chunk(track=max(dataset.chunksizes["track"]))])  # a store's chunks are even
+
+    def _spanning(self, count: int) -> dict[str, Any]:
+        """Axes that cover every track, at the cost of one more pass."""
+        ends = self.apply(lambda posterior: posterior.quantile([1e-4, 1 - 1e-4])).compute()
+        return {
+            str(name): np.linspace(own.min().item(), own.max().item(), count) for name, own in ends.groupby("state")
+        }
+
+
+def _along_time(part: Labelled) -> Labelled:
+    dim, stamps = time_axis(part, "tracks")
+    part = part if stamps in (None, dim) else part.assign_coords({dim: part[stamps].variable}).drop_vars([stamps])
+    return part if dim == "time" else part.rename({dim: "time"})

@@ -178,3 +178,64 @@ def test_workers_change_nothing(run):
     run("filter model.nc test.csv -o alone.nc")
     run("filter model.nc test.csv -o shared.nc --workers 2")
     xr.testing.assert_equal(kb.load("shared.nc").summary(), kb.load("alone.nc").summary())
+
+
+def test_a_result_is_never_published_with_pieces_missing(run, folder, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_ROWS", 50)
+    real = pieces._next_piece
+
+    def overtaken(job, tracker, table, start):
+        for piece in folder.glob("raced.csv.unfinished/*/*.piece.nc") if start == 100 else ():
+            piece.unlink()
+        return real(job, tracker, table, start)
+
+    monkeypatch.setattr(pieces, "_next_piece", overtaken)
+    assert "another run" in run("filter model.nc test.csv -o raced.csv", status=2).err
+    assert not (folder / "raced.csv").exists()
+    monkeypatch.setattr(pieces, "_next_piece", real)
+    run("filter model.nc test.csv -o raced.csv")
+    np.testing.assert_allclose(pd.read_csv("raced.csv")[["mean_x_level"]], from_python(), atol=1e-4)
+
+
+@pytest.mark.parametrize(("stream", "table"), [("stdout", "test.csv"), ("stdin", "-")])
+def test_a_closed_stream_is_an_error(run, monkeypatch, stream, table):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, stream, None)
+        assert "is closed" in run(f"filter model.nc {table}", status=2).err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_windows_streams(run, folder, monkeypatch, encoding):
+    text = "".join((folder / "test.csv").read_text().splitlines(keepends=True)[:4]).replace("\n", "\n# s,m\n", 1)
+    source, sink = io.BufferedReader(io.BytesIO(f"# {text}".encode(encoding))), io.BytesIO()
+    with monkeypatch.context() as patch:
+        patch.setattr("os.linesep", "\r\n")
+        patch.setattr(sys, "stdin", io.TextIOWrapper(source, "cp1252"))
+        patch.setattr(sys, "stdout", io.TextIOWrapper(sink, newline="\r\n"))
+        run("filter model.nc -")
+        written = sink.getvalue()
+    assert written.count(b"\r") == 4
+    np.testing.assert_allclose(pd.read_csv(io.BytesIO(written))[["mean_x_level"]], from_python()[:3], atol=1e-5)
+
+
+def test_time_and_run_columns_under_other_names(run):
+    states, readings = wander(200, 0)
+    table = pd.DataFrame({"lap": np.arange(200) // 50, "t": np.arange(200) / 2, "x_p": states, "y_p": readings})
+    table.to_csv("laps.csv", index=False)
+    run("fit laps.csv -o laps.nc --sequence lap --time t --rule residual")
+    for old, new, option in (("lap", "trial", "--sequence"), ("t", "seconds", "--time")):
+        table.rename(columns={old: new}).to_csv("renamed.csv", index=False)
+        assert f"{option} {new}" in run("filter laps.nc renamed.csv", status=2).err
+        assert run(f"filter laps.nc renamed.csv {option} {new}").out == run("filter laps.nc laps.csv").out
+        run(f"filter laps.nc renamed.csv {option}=")
+    table.assign(lap=np.repeat(["1.5", "1.50"], 100)).to_csv("renamed.csv", index=False)
+    assert pd.read_csv(io.StringIO(run("filter laps.nc renamed.csv").out), dtype=str)["sequence"].nunique() == 2
+
+
+def test_dates_under_any_name_are_the_time(run):
+    table = pd.read_csv("train.csv").drop(columns="time").assign(Day=pd.date_range("2026-01-01", periods=800))[:200]
+    table.to_csv("days.csv", index=False)
+    run("fit days.csv -o days.nc --rule residual")
+    assert "2026-01-04" in run("filter days.nc days.csv").out
+    table[::-1].to_csv("days.csv", index=False)
+    assert "line 3: Day" in run("filter days.nc days.csv", status=2).err

@@ -90,7 +90,8 @@ def test_extra_rows_and_other_rates_are_not_jitter(times):
 
 
 @pytest.mark.parametrize(
-    "zone", [dateutil.tz.gettz("Asia/Tokyo"), dateutil.tz.tzlocal(), datetime.timezone(-datetime.timedelta(hours=3), "EST")]
+    "zone",
+    [dateutil.tz.gettz("Asia/Tokyo"), dateutil.tz.tzlocal(), datetime.timezone(-datetime.timedelta(hours=3), "EST")],
 )
 def test_a_trackers_last_labels_keep_any_zone(zone):
     times = dates("h", tz=zone)[:3]

@@ -96,3 +96,111 @@ def test_other_formats(tmp_path, suffix):
         indexed = EXPECTED.set_index("time")
         indexed.to_parquet(path) if suffix == ".parquet" else indexed.to_xarray().to_netcdf(path, engine="h5netcdf")
     pd.testing.assert_frame_equal(kb.read_table(path), EXPECTED, check_dtype=False)
+
+
+ROWS = "0,1.5,20\n1,1.6,21\n2,1.7,22\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "# time,depth,heat\n" + ROWS,
+        "#,time,depth,heat\n" + ROWS,
+        "# time depth heat\n" + ROWS,
+        "% run 4; calm\n%\ttime\tdepth\theat\n" + ROWS.replace(",", "\t"),
+        "# a dive\n#  time  depth heat\n# s m degC\n" + ROWS.replace(",", "   "),
+        "// note, 12\n" * 100
+        + "time,depth,heat\n# started\n"
+        + ROWS.replace("1,1.6", "# paused at 12, briefly\n1,1.6"),
+        "Pier, east side, low tide, calm\ntime,depth,heat\n" + ROWS,
+        "Pier,east,calm\ntime,depth,heat\n" + ROWS,
+        "Rate,10\nStart,2026-01-01\nSerial,1,2\ntime,depth,heat\n" + ROWS,
+        "time,depth,heat\n[s],[m],[°C]\n" + ROWS,
+        "time,depth,heat\nticks,fathoms,-\n,Avg,Avg\n" + ROWS,
+        ",depth,heat\ntime,,\n" + ROWS,
+        "time depth heat\n" + ROWS.replace(",", " ").replace(".", ","),
+    ],
+)
+def test_the_header_is_found_and_no_row_is_lost(tmp_path, content):
+    assert read(tmp_path, content).to_dict("list") == {
+        "time": [0, 1, 2],
+        "depth": [1.5, 1.6, 1.7],
+        "heat": [20, 21, 22],
+    }
+
+
+@pytest.mark.parametrize("top", ["time,hand,,foot,\n", "camera,A,A,A,A\ntime,hand,hand,foot,foot\n"])
+def test_several_rows_of_names_are_joined(tmp_path, top):
+    table = read(tmp_path, top + ",x,y,x,y\n0,1,2,3,4\n1,5,6,7,8\n")
+    assert table.iloc[1].to_dict() == {"time": 1, "hand_x": 5, "hand_y": 6, "foot_x": 7, "foot_y": 8}
+
+
+@pytest.mark.parametrize("header", ["time,depth,heat", "time,450,550"])
+@pytest.mark.parametrize("row", range(5))
+@pytest.mark.parametrize("stray", ["{},OVER,3", "{},OVER,OVER", "OVER,OVER,OVER"])
+def test_a_stray_word_is_named_wherever_it_is(tmp_path, header, row, stray):
+    rows = [(stray if k == row else "{},2,3").format(k) for k in range(5)]
+    with pytest.raises(kb.InputError, match=f"line {row + 2}.*OVER"):
+        read(tmp_path, "\n".join([header, *rows]))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("time a b\n0 1 2\n1 3\n2 4 5\n", "line 3 lacks a cell"),
+        ('time,a,note\n0,1,"pipe\n1,2,ok\n2,3,of 5"\n3,4,ok\n', "line 2 opens a quotation"),
+        ("time,y\n26-01-13,1\n26-01-14,2\n", "--date-format"),
+        ("time,y\nJan 5,1\nJan 6,2\n", "line 2, column time"),
+        ("time,y\n0,1\n1,1\x002\n2,3\n", "line 3, column y"),
+    ],
+)
+def test_what_could_be_misread_is_refused(tmp_path, content, message):
+    with pytest.raises(kb.InputError, match=message):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("header", "layout"),
+    [
+        ("time", "%m/%d/%y %I:%M:%S %p"),
+        ("time", "%d.%m.%Y %H.%M.%S"),
+        ("time", "%d-%b-%y %H:%M"),
+        ("time", "%A, %B %d, %Y %I:%M %p"),
+        ("time", "%Y/%m/%d %H:%M"),
+        ("time", "%Y%m%dT%H%M%S"),
+        ("time", "%a %b %d %H:%M:%S %Y"),
+        ("", "%Y-%m-%d %H:%M:%S"),
+        ("Date;Time", "%d/%m/%Y;%H.%M.%S"),
+        ("time;day", "%I:%M %p;%d %B %Y"),
+    ],
+)
+def test_spellings_of_dates(tmp_path, header, layout):
+    dates = pd.date_range("2026-05-31 11:30", periods=4, freq="390min")
+    table = read(tmp_path, f"{header};y\n" + "".join(f"{date:{layout}};1,5\n" for date in dates))
+    assert list(table["time"]) == list(dates) and list(table["y"]) == [1.5] * 4
+
+
+def test_a_number_is_never_parsed_twice(tmp_path):
+    assert set(read(tmp_path, "a;b\n" + "1,250;2\n" * 270_000 + "NA;2\n")["a"].dropna()) == {1.25}
+    pd.DataFrame({"a": [1.125, "0,5", None, 2], "b": 1}).to_excel(tmp_path / "book.xlsx", index=False)
+    np.testing.assert_array_equal(kb.read_table(tmp_path / "book.xlsx")["a"], [1.125, 0.5, np.nan, 2])
+
+
+def test_a_columns_own_decimal_mark_goes_before_the_files(tmp_path):
+    assert list(read(tmp_path, "a;b;c\n1,5;2,5;1.250\n2,5;3,5;0.5\n")["c"]) == [1.25, 0.5]
+
+
+def test_labels_and_long_stamps_keep_every_character(tmp_path):
+    table = read(tmp_path, "sequence,time,Δ\n2.1,1800000000000000001,1\n,,\n2.10,1800000000000000003,2\n")
+    assert table.to_dict("list") == {
+        "sequence": ["2.1", "2.10"],
+        "time": [18 * 10**17 + 1, 18 * 10**17 + 3],
+        "Δ": [1, 2],
+    }
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "xlsx"])
+def test_an_unnamed_index_of_dates_is_the_time(tmp_path, suffix):
+    frame = EXPECTED.set_index("time").rename_axis(None)
+    getattr(frame, "to_" + suffix.replace("xlsx", "excel"))(tmp_path / f"table.{suffix}")
+    pd.testing.assert_frame_equal(kb.read_table(tmp_path / f"table.{suffix}"), EXPECTED, check_dtype=False)

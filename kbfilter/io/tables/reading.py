@@ -1,15 +1,18 @@
 """Open a table in any of the supported formats."""
 
+import io
+import re
+from itertools import chain, islice
 from pathlib import Path
 
 import pandas as pd
-import xarray as xr
 
-from kbfilter.core.errors import InputError
 from kbfilter.data.columns import find_name
-from kbfilter.io import files
+from kbfilter.io import conventions, files
+from kbfilter.io.tables.cells import NUMBER, Column, share
+from kbfilter.io.tables.header import find_header
 from kbfilter.io.tables.sheet import Notation, Sheet
-from kbfilter.io.tables.text import SAMPLE_LINES, header_row, named, read_text
+from kbfilter.io.tables.text import SAMPLE_LINES, TextReader, encoding_of
 
 
 def read_table(path: files.PathLike, *, decimal: str | None = None, date_format: str | None = None) -> pd.DataFrame:
@@ -19,13 +22,17 @@ def read_table(path: files.PathLike, *, decimal: str | None = None, date_format:
     """
     sheet = open_sheet(path, Notation(decimal, date_format))
     roles = {sheet.names[k]: role for role in ("time", "sequence") if (k := find_name(role, sheet.names)) is not None}
-    if "time" not in roles.values():
+    dated = sheet.dated
+    if not (times := [name for name, role in roles.items() if role == "time"] or dated[:1]):
         sheet.require_no_gaps()
 
-    def converted(name: str) -> "pd.Series[float]":
-        if name in roles:
-            return sheet.times(name) if roles[name] == "time" else sheet.labels(name)
-        return sheet.numbers(name) if sheet.is_mostly_numbers(name) else sheet.cells[name]
+    def converted(name: str) -> Column:
+        if name in times or name in roles:
+            return sheet.times(name) if name in times else sheet.labels(name)
+        if name in dated or share(sheet.cells[name], NUMBER) < 0.5:
+            return sheet.cells[name]
+        values = sheet.numbers(name)
+        return sheet.stamps(name) if values.max() > 2**53 else values
 
     return pd.DataFrame({roles.get(name, name): converted(name) for name in sheet.names}).reset_index(drop=True)
 
@@ -36,37 +43,21 @@ def open_sheet(path: files.PathLike, notation: Notation) -> Sheet:
     with files.reading(file, "a table"):
         if suffix == ".xlsx":
             files.require_extra("openpyxl", "xlsx", "reading xlsx")
-            cells = pd.read_excel(file, header=None, engine="openpyxl", keep_default_na=False, na_values=[""])
-            top = cells.iloc[:SAMPLE_LINES].fillna("").astype(str).to_numpy().tolist()
-            header = header_row(top, source)
-            cells.index += 1
-            return named(cells.iloc[header + 1 :].infer_objects(), top[header], source, notation)
+            cells = pd.read_excel(file, header=None, dtype=object, keep_default_na=False, na_values=[""])
+            top = [["" if pd.isna(cell) else str(cell) for cell in row] for row in cells[:SAMPLE_LINES].to_numpy()]
+            names, skipped = find_header(top, source)
+            return Sheet.of(cells.set_axis(cells.index + 1)[skipped:], names, source, notation)
         if suffix in (".parquet", ".pq"):
             files.require_extra("pyarrow", "parquet", "reading Parquet")
             cells = pd.read_parquet(file)
+            if cells.index.names == [None] and cells.index.dtype.kind not in "iu" and "time" not in cells:
+                cells = cells.rename_axis("index" if share(cells.index.to_series(), re.compile(r"\D.*")) else "time")
             cells = cells.reset_index([name for name in cells.index.names if name is not None])
         elif suffix in (".nc", ".nc4", ".cdf", ".zarr"):
-            cells = _flattened(xr.load_dataset(file), source)
+            cells = conventions.read_netcdf_table(file)
         else:
-            return read_text(file, notation)
+            content = file.read_bytes()
+            lines = io.TextIOWrapper(io.BytesIO(content), encoding_of(content, source))
+            reader = TextReader.of(sample := list(islice(lines, SAMPLE_LINES)), source, notation)
+            return reader.read(islice(enumerate(chain(sample, lines), 1), reader.skipped, None))
         return Sheet(source, cells.rename(columns=str).set_axis(range(1, len(cells) + 1)), notation)
-
-
-def _flattened(dataset: xr.Dataset, source: str) -> pd.DataFrame:
-    """A variable with further dimensions becomes one column for each of their labels."""
-    if "kbfilter_kind" in dataset.attrs or not dataset.dims:
-        raise InputError(f"{source} is not a table of data")
-    along = [dim for dim in ("track", "sequence", "time") if dim in dataset.dims] or [str(next(iter(dataset.dims)))]
-    columns = {}
-    for name, variable in dataset.data_vars.items():
-        if along[-1] in variable.dims:
-            rest = [dim for dim in variable.dims if dim not in along]
-            parts = variable.stack(_column=rest).transpose("_column", ...) if rest else [variable]
-            for part in parts:
-                label = "_".join(map(str, (name, *(part["_column"].item() if rest else ()))))
-                columns[label] = part.variable
-    coords = {
-        name: coord.variable for name, coord in dataset.coords.items() if coord.dims and set(coord.dims) <= set(along)
-    }
-    table = xr.Dataset(columns, coords).to_dataframe(along).reset_index()
-    return table if "sequence" in table else table.rename(columns={"track": "sequence"})

@@ -1,23 +1,18 @@
 """A table's cells as they were read, and their conversion to numbers and times with errors that name the line."""
 
 import re
-import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from pandas.tseries.api import guess_datetime_format
 
 from kbfilter.core.errors import InputError
-from kbfilter.data.columns import spelling_free
-
-NOTHING = ("", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "-", "--", "?")
-GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?"
-PLAIN = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?|nan")
-NUMBER = re.compile(r"[-+−]?[\d.,'\s]*\d[\d.,]*(?:[eE][-+]?\d+)?")
+from kbfilter.data.columns import find_name, spelling_free
+from kbfilter.io.tables import cells as spelling
+from kbfilter.io.tables.cells import CLOCK, DATE, DURATION, GROUPED, NUMBER, Column, share, text_of
 
 
 @dataclass(frozen=True)
@@ -26,6 +21,8 @@ class Notation:
 
     decimal: str | None = None
     date_format: str | None = None
+    labels: tuple[str, ...] = ("time", "sequence")  # columns to keep as they are written, by name or pattern
+    found: dict[str | None, str] = field(default_factory=dict)  # each column's order of dates, and the decimal mark
 
 
 @dataclass(frozen=True)
@@ -35,14 +32,30 @@ class Sheet:
     notation: Notation
     gaps: tuple[int, ...] = ()  # lines between rows that hold only separators
 
-    def __post_init__(self) -> None:
-        if len(repeated := self.cells.columns[self.cells.columns.duplicated()]):
-            position = list(self.cells.columns).index(repeated[0], list(self.cells.columns).index(repeated[0]) + 1)
-            raise InputError(f"{self.source}, header line, column {position + 1}: {repeated[0]!r} is there twice")
+    @classmethod
+    def of(cls, cells: pd.DataFrame, header: list[str], source: str, notation: Notation) -> "Sheet":
+        """Name the columns, and drop the empty rows and the columns with no name, unless one holds the dates."""
+        is_blank, names = pd.isna(cells).to_numpy(), list(header)
+        if not names[0] and find_name("time", names) is None and share(cells.iloc[:, 0], DATE) > 0.5:
+            names[0] = "time"
+        kept = [k for k, name in enumerate(names) if name]
+        if repeated := [k for k in kept if names.index(names[k]) < k]:
+            raise InputError(f"{source}, header line, column {repeated[0] + 1}: {names[repeated[0]]!r} is there twice")
+        if (is_spilled := ~is_blank[:, max(kept, default=-1) + 1 :].all(1)).any():
+            raise InputError(f"{source}, line {cells.index[is_spilled][0]} has more cells than the header has names")
+        is_full = ~is_blank[:, kept].all(1)
+        is_between = np.logical_or.accumulate(is_full) & np.logical_or.accumulate(is_full[::-1])[::-1]
+        rows = cells.iloc[np.flatnonzero(is_full), kept].set_axis([names[k] for k in kept], axis=1)
+        return cls(source, rows, notation, tuple(cells.index[~is_full & is_between]))
 
     @property
     def names(self) -> list[str]:
         return list(self.cells.columns)
+
+    @property
+    def dated(self) -> list[str]:
+        """The columns that hold dates."""
+        return [str(n) for n, cells in self.cells.items() if cells.dtype.kind in "MO" and share(cells, DATE) > 0.5]
 
     def require_no_gaps(self) -> None:
         """Without times, an empty row may be a step with no reading or only spacing, and the two differ."""
@@ -52,126 +65,91 @@ class Sheet:
                 "passed; write NaN in it if one did, and delete it if not"
             )
 
-    def numbers(self, name: str) -> "pd.Series[float]":
+    def numbers(self, name: str) -> Column:
+        """Only text is parsed: a cell that is a number stays that number."""
         column = self.cells[name]
-        if not self._is_plain(column):
-            text = self._plain(name)
-            self._require(name, pd.to_numeric(text, errors="coerce").notna() | text.isna(), "is not a number")
-            column = text.astype(object).where(text.notna(), np.nan)
+        if column.dtype.kind not in "biuf":
+            column = column.astype(object)
+            is_text = np.array([not isinstance(cell, int | float | np.number) for cell in column], bool)
+            text = self._plain(name, text_of(column[is_text]))
+            self._require(name, pd.to_numeric(text, errors="coerce").notna() | text.isna(), "is not a number", text)
+            column = column.mask(is_text, text.astype(object).where(text.notna(), np.nan))
         values = column.astype(float)
         self._require(name, ~np.isinf(values.to_numpy()), "is infinite; leave a missing value empty")
         return values
 
-    def is_mostly_numbers(self, name: str) -> bool:
-        column = self.cells[name]
-        if column.dtype.kind in "Mm" or self._is_plain(column):
-            return column.dtype.kind not in "Mm"
-        text = _text(column.iloc[:1000]).dropna()
-        return bool(text.empty or text.str.fullmatch(NUMBER.pattern + "|(?i:true|false)").mean() > 0.5)
-
-    def labels(self, name: str) -> "pd.Series[Any]":
-        column = self.cells[name]
-        if column.dtype.kind not in "iuf":
-            column = column.astype("string").str.strip().replace("", None).astype(object)
+    def labels(self, name: str) -> Column:
+        column = self.cells[name].astype("string").str.strip().replace("", None)
         self._require(name, column.notna(), "is empty, and every row needs a label here")
         spellings: dict[str, Any] = {}
         for label in column.unique():
-            if (first := spellings.setdefault(spelling_free(str(label)).rstrip("."), label)) != label:
+            if (first := spellings.setdefault(spelling_free(label).rstrip("."), label)) != label:
                 self._require(name, column != label, f"looks like {first!r}; spell one run alike, or name two apart")
-        return _whole(column)
+        is_whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in spellings.values())
+        return column.astype("int64" if is_whole else object)
 
-    def times(self, name: str) -> "pd.Series[Any]":
-        column = self.cells[name]
-        if column.dtype.kind not in "Mm":
-            is_dotted_date = re.fullmatch(r"\s*\d{1,2}\.\d{1,2}\.\d{2,4}\s*", str(next(iter(column), "")))
-            if self.notation.date_format or is_dotted_date or not self.is_mostly_numbers(name):
-                column = self._dates(name)
-            elif column.dtype.kind not in "iu":
-                column = _whole(self.numbers(name))
-        self._require(name, column.notna(), "is not a time; is this a row of units, notes or totals?")
+    def times(self, name: str) -> Column:
+        column = self._with_partner(name)
+        if column.dtype.kind not in "Mmiu":
+            if self.notation.date_format or share(column, DATE) > 0.5 or share(column, NUMBER) <= 0.5:
+                column = self._dates(name, text_of(column))
+            else:
+                column = self.stamps(name)
+        self._require(name, column.notna(), "is not a time; delete notes and totals, or give --date-format")
         return column
 
-    def _is_plain(self, column: "pd.Series[Any]") -> bool:
-        """Whether it holds numbers, or text that needs no cleaning, which is slow enough to hold up a live stream."""
-        if column.dtype.kind in "biuf":
-            return True
-        return self.notation.decimal != "," and all(isinstance(cell, str) and PLAIN.fullmatch(cell) for cell in column)
+    def stamps(self, name: str) -> Column:
+        """Numbers, as integers with every digit if they are all whole."""
+        if share(self.cells[name], re.compile(r"-?[0-9]+")) == 1 and self.cells[name].dtype.kind != "f":
+            with suppress(ValueError, TypeError, OverflowError):
+                return self.cells[name].astype("string").astype("int64")
+        values = self.numbers(name)
+        return values.astype("int64") if ((values % 1 == 0) & (abs(values) < 2**53)).all() else values
 
-    def _plain(self, name: str) -> "pd.Series[str]":
-        """The column's text, with numbers written as Python reads them."""
-        text = _text(self.cells[name]).str.lower().str.replace("−", "-").replace({"true": "1", "false": "0"})
-        decimal = self.notation.decimal or ("." if not text.str.contains(",").any() else None)
-        if decimal is None:
-            decimal = decimal_mark(text.dropna())
-        if decimal is None:
-            self._require(
-                name,
-                ~text.str.fullmatch(GROUPED.format(",", r"\.")).fillna(False),
-                "could be a decimal or thousands; give the decimal mark (--decimal)",
-            )
-        grouping = r"[.'\s]" if decimal == "," else r"[,'\s]"
+    def _with_partner(self, name: str) -> Column:
+        """Where the date and the time of day are two columns, either stands for both."""
+        hours = [n for n in self.names if re.search("time|hour|hora|heure|zeit|tijd|clock|utc", n, re.IGNORECASE)]
+        hour = next((n for n in (name, *hours) if share(self.cells[n], CLOCK) > 0.9), None)
+        day = hour and next((n for n in self.dated if n != hour and name in (n, hour)), None)
+        if day and hour:
+            days = text_of(self.cells[day]).str.removesuffix(" 00:00:00")
+            if not days.str.contains(":").any():
+                return days + " " + text_of(self.cells[hour])
+        return self.cells[name]
+
+    def _plain(self, name: str, text: Column) -> Column:
+        """With numbers written as Python reads them. A column's own decimal mark goes before the file's."""
+        text = text.str.lower().str.replace("−", "-").replace({"true": "1", "false": "0"})
+        decimal = self.notation.decimal or spelling.decimal_mark(text.dropna()[:2000]) or self.notation.found.get(None)
+        if (decimal := decimal or spelling.decimal_mark(text.dropna())) is None:
+            is_open = text.str.fullmatch(GROUPED.format(",", r"\.")).fillna(False)
+            self._require(name, ~is_open, "could be a decimal or thousands; give the decimal mark (--decimal)", text)
+        grouping = "[.'\u2019 \xa0\u202f]" if decimal == "," else "[,'\u2019 \xa0\u202f]"
         is_grouped = text.str.fullmatch(GROUPED.format(grouping, re.escape(decimal or "."))).fillna(False)
         text = text.mask(is_grouped, text.str.replace(grouping, "", regex=True))
         return text.str.replace(",", ".") if decimal == "," else text
 
-    def _dates(self, name: str) -> "pd.Series[Any]":
-        text = _text(self.cells[name])
-        first = str(text.dropna().iloc[:1].sum())
-        if re.fullmatch(r"\d+:\d\d:\d\d(\.\d*)?", first) and not self.notation.date_format:
-            return pd.to_timedelta(text, errors="coerce")
-        with warnings.catch_warnings(action="ignore"):
-            is_zoned = bool(re.search(r":\d\d(\.\d+)?\s*(Z|UTC|[-+]\d\d(:?\d\d)?)$", first))
-            if self.notation.date_format or re.match(r"\d{4}-\d\d", first):
-                layouts = [self.notation.date_format or "ISO8601"]
-            else:
-                orders = (False,) if re.match(r"\d{4}", first) else (False, True)
-                layouts = list({guess_datetime_format(first, dayfirst=order) or "" for order in orders})
-                if "" in layouts and (short := re.match(r"\d{1,2}([-./])\d{1,2}\1\d\d\b", first)):
-                    longer = f"{first[: short.end() - 2]}20{first[short.end() - 2 :]}"
-                    layouts = [
-                        (guess_datetime_format(longer, dayfirst=order) or "").replace("%Y", "%y") for order in orders
-                    ]
-            try:
-                readings = [
-                    pd.to_datetime(text, format=layout or "ISO8601", errors="coerce", utc=is_zoned)
-                    for layout in layouts
-                ]
-            except (ValueError, re.error) as error:
-                raise InputError(f"{self.source}, column {name}: the dates cannot be read ({error})") from None
-        readings.sort(key=lambda dates: dates.isna().sum())
-        if len(readings) > 1 and readings[0].isna().sum() == readings[1].isna().sum():
-            same = (readings[0] == readings[1]) | readings[0].isna()
+    def _dates(self, name: str, text: Column) -> Column:
+        try:
+            if layout := self.notation.date_format:
+                return pd.to_datetime(text, format=layout, errors="coerce", utc="%z" in layout)
+            if share(text, DURATION) > 0.5:
+                return pd.to_timedelta(text, errors="coerce")
+            readings = spelling.date_readings(text)
+        except (ValueError, AttributeError, re.error) as error:
+            raise InputError(f"{self.source}, column {name}: the dates cannot be read ({error})") from None
+        if self.notation.found.get(name) in readings:  # by a stream's earlier rows
+            return readings[self.notation.found[name]]
+        fewest = min(dates.isna().sum() for dates in readings.values())
+        best, *others = (order for order, dates in readings.items() if dates.isna().sum() == fewest)
+        for other in others:
+            same = (readings[best] == readings[other]) | readings[best].isna()
             self._require(name, same, "could be day first or month first; say which, as in --date-format %d/%m/%Y")
-        return readings[0]
+        self.notation.found.update({} if others else {name: best})
+        return readings[best]
 
-    def _require(self, name: str, is_fine: ArrayLike, fault: str) -> None:
+    def _require(self, name: str, is_fine: ArrayLike, fault: str, among: "Column | None" = None) -> None:
         if not (is_fine := np.asarray(is_fine, bool)).all():
-            line = self.cells.index[int(is_fine.argmin())]
-            cell = self.cells[name].loc[line]
-            raise InputError(
-                f"{self.source}, line {line}, column {name}: {'' if pd.isna(cell) else str(cell)[:40]!r} {fault}"
-            )
-
-
-def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark that some cell shows to be the decimal one, or None where cells such as 1,234 leave it open."""
-    votes = {".": 0, ",": 0}
-    for cell in map(str.strip, cells):
-        for mark, other in (".,", ",."):
-            ends_in_fraction = re.fullmatch(rf"[-+−]?[\d{other}'\s]*{re.escape(mark)}\d+(?:[eE][-+]?\d+)?", cell)
-            votes[mark] += bool(
-                ends_in_fraction and not re.fullmatch(GROUPED.format(re.escape(mark), re.escape(other)), cell)
-            )
-    return max(votes, key=votes.__getitem__) if any(votes.values()) else None
-
-
-def _text(column: "pd.Series[Any]") -> "pd.Series[str]":
-    text = column.astype("string").str.strip()
-    return text.mask(text.str.lower().isin(NOTHING))
-
-
-def _whole(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    """Empty rows turn a column of integers into floats. Turn it back."""
-    values = column.to_numpy()
-    is_whole = values.dtype.kind == "f" and ((values == values.round()) & (abs(values) < 2**53)).all()
-    return column.astype("int64") if is_whole else column
+            line = (self.cells if among is None else among).index[int(is_fine.argmin())]
+            cell = "" if pd.isna(cell := self.cells[name].loc[line]) else str(cell)[:40]
+            raise InputError(f"{self.source}, line {line}, column {name}: {cell!r} {fault}")

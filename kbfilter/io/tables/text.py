@@ -1,113 +1,97 @@
-"""Delimited text, whatever its encoding, separator and decimal mark, and with or without a title."""
+"""Delimited text from a file or a stream, whatever its encoding, separator and decimal mark."""
 
 import csv
 import io
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import islice
-from pathlib import Path
+import re
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import chain
 
 import charset_normalizer
-import clevercsv
 import numpy as np
 import pandas as pd
 
 from kbfilter.core.errors import InputError
-from kbfilter.io.tables.sheet import NOTHING, NUMBER, Notation, Sheet, decimal_mark
+from kbfilter.data.columns import spelling_free
+from kbfilter.io.tables.cells import NUMBER, decimal_mark, is_value
+from kbfilter.io.tables.header import find_header
+from kbfilter.io.tables.sheet import Notation, Sheet
 
-SAMPLE_LINES = 80
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
-NO_SEPARATOR = "\x1f"
-
-
-def read_text(path: Path, notation: Notation) -> Sheet:
-    # Only the encodings that spreadsheets use, and no judging of how much the text looks like prose.
-    decoded = charset_normalizer.from_path(
-        path, cp_isolation=ENCODINGS, threshold=1.0, preemptive_behaviour=False
-    ).best()
-    if decoded is None:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
-    content = str(decoded).removeprefix("\ufeff").encode()
-    del decoded
-    sample = list(islice(io.TextIOWrapper(io.BytesIO(content), "utf-8"), SAMPLE_LINES))
-    separator = find_separator(sample)
-    rows = list(csv.reader(sample, delimiter=separator, skipinitialspace=True))
-    header = header_row(rows, str(path))
-    if sum(map(bool, rows[header])) == 1 and separator == "," and not sample[header].rstrip().endswith(","):
-        separator, rows = (
-            NO_SEPARATOR,
-            list(csv.reader(sample, delimiter=NO_SEPARATOR)),
-        )  # a lone column's commas are decimal
-    marked = decimal_mark(cell for row in rows[header + 1 :] for cell in row)
-    if (
-        marked is None
-        and separator == ";"
-        and any(NUMBER.fullmatch(cell) and "," in cell for row in rows for cell in row)
-    ):
-        marked = ","
-    notation = replace(notation, decimal=notation.decimal or marked)
-    cells = pd.read_csv(
-        io.BytesIO(content),
-        sep=separator,
-        header=None,
-        names=range(max(map(len, rows[header:])) + 1),
-        skiprows=header + 1,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-        keep_default_na=False,
-        na_values=[""],
-        decimal="," if notation.decimal == "," != separator else ".",
-        float_precision="round_trip",
-    )
-    cells.index += header + 2
-    sheet = named(cells, rows[header], str(path), notation)
-    if sheet.gaps and len(sheet.names) > 1:
-        lines = content.splitlines()  # a line with nothing at all on it cannot be a row of several cells
-        sheet = replace(sheet, gaps=tuple(line for line in sheet.gaps if lines[line - 1].strip(b" ")))
-    return sheet
+SAMPLE_LINES = 400
+LONE = "\x1f"  # separates nothing
+COMMENT = re.compile(r"\s*(?:#(?!N/A|[A-Z/0]+[!?])|%|//)+(?: +[^\W\d]|\D*$)")
 
 
-def find_separator(lines: Sequence[str]) -> str:
-    sample = "".join(line for line in lines if line.strip())
-    marks = [mark for mark in ",;\t|" if mark in sample]
-    if (
-        not marks
-        and len(lines) > 1
-        and len(lines[-1].split()) > 1
-        and all(NUMBER.fullmatch(cell) for cell in lines[-1].split())
-    ):
-        return " "
-    if len(marks) < 2:
-        return marks[0] if marks else ","
-    dialect = clevercsv.Sniffer().sniff(sample[:20_000], delimiters=marks)
-    return str(dialect.delimiter) if dialect and dialect.delimiter else marks[-1]
+def encoding_of(content: bytes, source: str) -> str:
+    """Among those that spreadsheets use. Nearly any bytes are valid UTF-16, so it needs the zeros of its digits."""
+    allowed = ["utf_16", "utf_16_le", "utf_16_be"] if content[:1000].count(0) > 3 else ["utf_8", "cp1252"]
+    found = charset_normalizer.from_bytes(content, cp_isolation=allowed, threshold=1.0, preemptive_behaviour=False)
+    if (best := found.best()) is None:
+        raise InputError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252")
+    return "utf_8_sig" if any("utf_8" in match.could_be_from_charset for match in found) else best.encoding
 
 
-def header_row(rows: Sequence[Sequence[str]], source: str) -> int:
-    """The first row with the most words. Titles have fewer, and so do rows of numbers."""
-    cells = [[cell.strip() for cell in row if cell.strip().lower() not in NOTHING] for row in rows]
-    words = [sum(not NUMBER.fullmatch(cell) for cell in row) for row in cells]
-    if not any(words):
-        raise InputError(f"{source} has no header row to name its columns" if any(cells) else f"{source} is empty")
-    header = words.index(max(words))
-    # Above a lone column, a title has as many words as the header, which is the last line before the numbers.
-    below = [k for k in range(header + 1, len(cells)) if cells[k]]
-    while max(words) == 1 and len(below) > 1 and words[below[0]] == len(cells[below[0]]) == 1:
-        header = below.pop(0)
-    return header
+@dataclass(frozen=True)
+class TextReader:
+    """What the first lines say about how to read the others."""
+
+    source: str
+    notation: Notation
+    separator: str
+    names: list[str]
+    skipped: int  # lines before the data
+
+    @classmethod
+    def of(cls, sample: Sequence[str], source: str, notation: Notation, marks: str = "\t;|, ") -> "TextReader":
+        """The separator is the first of the marks that sets a value free in the last lines."""
+        last = [line for line in sample if re.search(r"\d", line) and not COMMENT.match(line)][-3:] or sample
+        bare = [re.sub(r'"[^"]*"', "0", line).replace(",\t", ",") for line in last]
+        freed = {m: sum(m in line and any(is_value(c.strip()) for c in line.split(m)) for line in bare) for m in marks}
+        found = (mark for mark in marks if 2 * freed[mark] > len(bare))
+        separator = next(chain(found, (mark for mark in marks.strip(" ") if mark in "".join(bare[-1:])), LONE))
+        rows = [_cells(line, separator) for line in sample]
+        names, skipped = find_header(rows, source)
+        if len(names) == 1 and separator in ", ":  # then these are part of the numbers
+            return cls.of(sample, source, notation, marks.replace(separator, ""))
+        body = [cell for row in rows[skipped:][:80] for cell in row[:200]]
+        is_european = separator == ";" and any("," in cell and NUMBER.fullmatch(cell) for cell in body)
+        notation.found[None] = decimal_mark(body) or "," * is_european
+        return cls(source, notation, separator, names, skipped)
+
+    def read(self, lines: Iterable[tuple[int, str]]) -> Sheet:
+        """From numbered lines of data. A line with nothing on it cannot be a row of several cells."""
+        body, numbers, width, mark = io.BytesIO(), array("q"), len(self.names), self.separator
+        for number, line in lines:
+            if not COMMENT.match(line) and (line.strip(" \n") or len(self.names) == 1):
+                body.write(line.replace("\0", "\ufffd").encode())
+                numbers.append(number)
+                width = max(width, len(line.split()) if mark == " " else line.count(mark) + 1)
+        body.seek(0)
+        wanted = [spelling_free(pattern) for pattern in (*self.notation.labels, "*time*", "*stamp*")]
+        cells = pd.read_csv(
+            body,
+            sep=r"\s+" if mark == " " else mark,
+            names=range(width),
+            dtype={
+                k: object for k, n in enumerate(self.names) if any(fnmatchcase(spelling_free(n), p) for p in wanted)
+            },
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            keep_default_na=False,
+            na_values=[""],
+            decimal="," if (self.notation.decimal or self.notation.found[None]) == "," != mark else ".",
+            float_precision="round_trip",
+        ).pipe(lambda table: table.set_axis(np.array(numbers)[: len(table)]))
+        if len(cells) < len(numbers):  # some cell runs over several lines
+            for line, _ in cells.map(str).stack().loc[lambda c: c.str.count(f"\n.*{re.escape(mark)}\\s*\\d") > 0].index:
+                raise InputError(f"{self.source}, line {line} opens a quotation that swallows the rows below it")
+        if mark == " " and (is_short := cells[len(self.names) - 1].isna()).any():
+            raise InputError(f"{self.source}, line {is_short.idxmax()} lacks a cell, and spaces do not show which")
+        return Sheet.of(cells, self.names, self.source, self.notation)
 
 
-def named(cells: pd.DataFrame, header: Sequence[str], source: str, notation: Notation) -> Sheet:
-    """Name the columns, and drop the empty rows and the columns with no name."""
-    names = [name.strip() for name in header]
-    last = max(k for k, name in enumerate(names) if name)
-    is_blank = pd.isna(cells).to_numpy()
-    if (is_spilled := ~is_blank[:, last + 1 :].all(1)).any():
-        raise InputError(
-            f"{source}, line {cells.index[int(is_spilled.argmax())]} has more cells than the header has names"
-        )
-    kept = [k for k, name in enumerate(names) if name]
-    is_empty, lines = np.asarray(is_blank[:, kept].all(1)), cells.index.to_numpy()
-    rows = cells.iloc[np.flatnonzero(~is_empty), kept].set_axis([names[k] for k in kept], axis=1)
-    is_between = np.logical_or.accumulate(~is_empty) & np.logical_or.accumulate(~is_empty[::-1])[::-1]
-    return Sheet(source, rows, notation, tuple(lines[is_empty & is_between].tolist()))
+def _cells(line: str, separator: str) -> list[str]:
+    line = line.strip().replace("\t", " ") if separator == " " else line.rstrip("\n")
+    return next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True))

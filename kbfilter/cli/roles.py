@@ -1,5 +1,6 @@
 """Pick a table's columns by name or pattern, and cut it into runs."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -9,7 +10,11 @@ import pandas as pd
 
 from kbfilter.core.errors import InputError
 from kbfilter.data.columns import find_name, spelling_free
+from kbfilter.data.sequences import is_coarse
+from kbfilter.io.tables.cells import CLOCK, DATE, NUMBER, share
 from kbfilter.io.tables.sheet import Sheet
+
+FRACTION = re.compile(r".*\d[.,]\d{3,}.*")
 
 
 @dataclass(frozen=True)
@@ -35,11 +40,32 @@ def match(sheet: Sheet, patterns: Sequence[str], required: bool = True) -> list[
     return list(dict.fromkeys(found))
 
 
-def special(sheet: Sheet, given: str | None, default: str) -> str | None:
-    found = match(sheet, [given or default], required=given is not None)
-    if len(found) > 1:
-        raise InputError(f"{sheet.source} has more than one {default} column: {', '.join(found)}")
-    return found[0] if found else None
+def special(sheet: Sheet, given: str | None, *defaults: str | None) -> str | None:
+    """The time or sequence column: the one given, none if that is "", or else the first default that is there."""
+    for pattern in filter(None, defaults if given is None else [given]):
+        if len(found := match(sheet, [pattern], required=given is not None)) > 1:
+            raise InputError(f"{sheet.source} has more than one {defaults[-1]} column: {', '.join(found)}")
+        if found:
+            return found[0]
+    return None
+
+
+def date_column(sheet: Sheet, sequence: str | None) -> str | None:
+    """Dates stand in for a time column, unless they are in order and too coarse to tell the rows apart."""
+    if not (dated := [name for name in sheet.dated if name != sequence]):
+        return None
+    return None if is_coarse(sheet.times(dated[0]), sheet.labels(sequence) if sequence else None) else dated[0]
+
+
+def could_be(role: str, sheet: Sheet, name: str) -> bool:
+    """Whether a column looks like times, which mostly rise, or like run labels, which repeat."""
+    cells = sheet.cells[name].dropna()
+    is_numeric = share(cells, NUMBER) > 0.5
+    if role == "sequence":
+        return 1 < cells.nunique() <= len(cells) / 2 or (len(sheet.cells) == 1 and share(cells, FRACTION) == 0)
+    numbers = pd.to_numeric(cells.astype(str).str.replace(",", "."), errors="coerce").diff().iloc[1:]
+    is_rising = numbers.empty or max((numbers > 0).mean(), (numbers < 0).mean()) > 0.8
+    return len(cells) > 0 and (is_rising if is_numeric else max(share(cells, DATE), share(cells, CLOCK)) > 0.5)
 
 
 def split(
@@ -65,8 +91,8 @@ def split(
         if own is not None and not (is_later := own.to_numpy()[1:] > own.to_numpy()[:-1]).all():
             row = int(is_later.argmin()) + 1
             raise InputError(
-                f"{sheet.source}, line {own.index[row]}: time {own.iloc[row]} does not come after {own.iloc[row - 1]}; "
-                "sort the rows, drop repeats, or mark separate runs in a sequence column"
+                f"{sheet.source}, line {own.index[row]}: {time} {own.iloc[row]} does not come after "
+                f"{own.iloc[row - 1]}; sort the rows, drop repeats, or mark separate runs in a sequence column"
             )
         index = None if own is None else pd.Index(own, name="time")
         frames = {role: pd.DataFrame(part[rows], index, list(roles[role])) for role, part in values.items()}

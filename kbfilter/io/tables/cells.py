@@ -1,0 +1,67 @@
+"""Numbers and dates as people write them."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+Column: TypeAlias = "pd.Series[Any]"
+
+NOTHING = ("", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "-", "--", "?")
+GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?"
+NUMBER = re.compile(r"(?i:[-+−]?(?:[\d.,'\s]*\d[.,]?(?:e[-+−]?\d+)?|inf)|true|false)")
+NAMED = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+CLOCK = re.compile(r"(?i:(?:\d\d?:\d\d|\d\d?\.\d\d(?=\.)|\d\d\.[0-5]\d)(?:[:.]\d\d(?:[.,]\d+)?)?(?: ?[ap]m)?)")
+DATE = re.compile(
+    rf"(?i:(?:[a-z]{{3,9}},? )?(?:\d{{1,4}}(?:[-/]\d\d?[-/]|\.\d\d?\.)\d{{1,4}}|\d{{8}}(?=[T ]\d\d)|\d{{4}}(?:[-/]\d\d|-?Q\d)|\d\d?/\d{{4}}"
+    rf"|(?:\d{{1,4}}[a-z]{{0,2}}\W{{0,2}})?{NAMED}\W{{0,2}}\d{{1,4}}(?:\w{{0,2}}\W{{1,2}}\d{{2,4}})?)(?:[\sT,_]+\d.*)?)"
+)
+DURATION = re.compile(r"(?:\d+ days? )?\d+:\d\d:\d\d(?:\.\d*)?")
+
+
+def is_value(cell: str) -> bool:
+    return any(pattern.fullmatch(cell) for pattern in (NUMBER, DATE, CLOCK, DURATION))
+
+
+def text_of(column: Column) -> Column:
+    text = column.astype("string").str.strip()
+    return text.mask(text.str.lower().isin(NOTHING))
+
+
+def share(column: Column, pattern: re.Pattern[str]) -> float:
+    """How many of a column's first cells match."""
+    cells = [text for cell in column.dropna().iloc[:200] if (text := str(cell).strip()).lower() not in NOTHING]
+    return sum(bool(pattern.fullmatch(cell)) for cell in cells) / len(cells) if cells else float(pattern is NUMBER)
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """The mark that some cell shows to be the decimal one, or None where cells such as 1,234 leave it open."""
+    votes = {".": 0, ",": 0}
+    for cell in map(str.strip, cells):
+        for mark, other in (".,", ",."):
+            if re.fullmatch(rf"[-+−]?[\d{other}'\s]*\{mark}\d+(?:[eE][-+]?\d+)?", cell):
+                votes[mark] += not re.fullmatch(GROUPED.format(rf"\{mark}", rf"\{other}"), cell)
+    return max(votes, key=votes.__getitem__) if any(votes.values()) else None
+
+
+def date_readings(text: Column) -> dict[str, Column]:
+    """The dates under each order of day, month and year that their spelling leaves open. pandas reads the rest."""
+    text = text.where(text.str.fullmatch(DATE.pattern).fillna(False))
+    is_zoned = bool(text.str.contains(r":\d\d(?:[.,]\d+)?\s*(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)$").any())
+    text = text.str.replace(r"([\sT,_])(\d\d?)\.(\d\d)\.(\d\d)\b", r"\1\2:\3:\4", regex=True)
+    text = text.str.replace(r"(\d[\sT,_]+)(\d\d?)\.(\d\d)( ?[APap][Mm])?$", r"\1\2:\3\4", regex=True)
+    parts = text.str.extract(r"^(?:[A-Za-z]+,? )?(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b[\sT,_]*(.*)")
+    is_open, readings = parts[0].notna(), {}
+    for order in ("%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d") if is_open.any() else ("",):
+        days = pd.to_datetime(parts[0] + " " + parts[1] + " " + parts[2], format=order or "%Y", errors="coerce")
+        spelled = text.mask(is_open, days.dt.strftime("%Y-%m-%d ").astype("string") + parts[3]).str.strip()
+        dates = pd.to_datetime(spelled, format="mixed", errors="coerce", utc=is_zoned)
+        readings[order] = dates.where(dates.dt.year > 1)  # which stands for no year at all
+    # Two-digit years come first so seldom that this reading counts only if it makes the table shorter.
+    spans = {order: dates.max() - dates.min() for order, dates in readings.items() if dates.notna().any()}
+    if "%y %m %d" in spans and spans["%y %m %d"] >= min(
+        spans.get(o, pd.Timedelta.max) for o in ("%d %m %y", "%m %d %y")
+    ):
+        del readings["%y %m %d"]
+    return readings
