@@ -12,7 +12,7 @@ from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.core.threads import one_thread
 from kbfilter.data.arguments import as_count
-from kbfilter.data.clock import Moment, Ticks, following, kind_of
+from kbfilter.data.clock import Moment, Ticks, kind_of
 from kbfilter.data.fitted import Fitted, Position
 from kbfilter.data.frame import Frame
 from kbfilter.data.sequences import Run, Table, read_batch, read_row
@@ -141,12 +141,14 @@ class Tracker:
         )
         if len(controls) != steps:
             raise InputError(f"expected {steps} rows of future_controls, one per step, got {len(controls)}")
-        unseen = np.full((steps, schema.observations.space.size), np.nan, np.float32)
-        rows = Rows(unseen, controls.astype(np.float32), np.ones(steps), self._ticks + np.arange(steps))
-        if self._recent is None:
-            times: pd.Index[Any] = self._numbered(steps)
-        else:
-            times = following(self._recent, self._step or schema.clock.step, steps)
+        unseen = np.full((steps, schema.observations.space.size), np.nan)
+        clock, recent, elapsed = schema.clock, self._recent, np.ones(steps)
+        times = self._numbered(steps) if recent is None else clock.following(recent, self._step, steps)
+        given = None if planned is None else planned.times
+        if recent is not None and given is not None and "rows" not in (kind_of(recent), kind_of(given)):
+            elapsed = clock.planned(recent, given, self._step)
+            times = given if clock.uneven else times
+        rows = Rows(unseen, controls, elapsed, self._ticks + np.arange(steps))
         if of == "states":
             return Series(forecast_states(fitted.ensemble, self._progress, rows), schema.states.space), times
         space = schema.observations.space

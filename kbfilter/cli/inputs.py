@@ -20,6 +20,8 @@ from kbfilter.io import files
 from kbfilter.io.tables.reading import open_sheet
 from kbfilter.io.tables.sheet import Notation, Sheet
 
+PERIODIC = {"states": "periodic", "observations": "periodic_observations", "controls": "periodic_controls"}
+
 
 def notation(options: Namespace, fitted: Fitted | None = None) -> Notation:
     trained = _trained(fitted) if fitted else {}
@@ -75,13 +77,16 @@ def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any], d
         name: tuple(_number(end, "--bounds") if end else None for end in value.split(":"))
         for name, value in _pairs(sheet, options.bounds, "--bounds")
     }
-    unused = [name for name in sheet.names if name not in {time, sequence}.union(*chosen.values())]
+    role_of = {name: role for role, names in chosen.items() for name in names}
     declared = {
-        "periodic": {name: period for name, period in periods.items() if name not in chosen["observations"]},
-        "periodic_observations": {name: period for name, period in periods.items() if name in chosen["observations"]},
+        **{
+            setting: {name: period for name, period in periods.items() if role_of.get(name, "states") == role}
+            for role, setting in PERIODIC.items()
+        },
         "bounds": bounds,
         "missing": missing,
     }
+    unused = [name for name in sheet.names if name not in (*role_of, time, sequence)]
     return runs, declared, {"time": time, "sequence": sequence, "unused": unused}
 
 

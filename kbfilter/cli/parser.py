@@ -78,9 +78,7 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
     fit.add_argument(
         "--series", action="store_true", help="there are no true states; learn the observations' own dynamics"
     )
-    fit.add_argument(
-        "--periodic", metavar="COL=PERIOD", help="an angle, among the states or the observations", **repeatable
-    )
+    fit.add_argument("--periodic", metavar="COL=PERIOD", help="an angle, in any role", **repeatable)
     fit.add_argument("--bounds", metavar="COL=LOW:HIGH", help="a state's range; an empty end is open", **repeatable)
     fit.add_argument("--missing", metavar="[COL=]VALUE", help="a value that means no reading", **repeatable)
     fit.add_argument("--memory", type=float, nargs="*", metavar="RATE", help="fix the velocity memory")

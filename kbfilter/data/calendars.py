@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.tags import stored
 from kbfilter.data.zones import in_zone, zone_name
 
 DAY = 86_400.0
@@ -22,6 +23,7 @@ EVERY_DAY = "1111111"  # a week mask, from Monday
 STRAYS = 0.05  # the share of rows that may fall outside the calendar
 
 
+@stored("weeks")
 @dataclass(frozen=True)
 class Weeks:
     """Some or all days of the week, and some or all hours of those days."""
@@ -73,6 +75,7 @@ class Weeks:
         return np.asarray(days + ((self.opens + hour + steps - later * self.length) * 1e6).round().astype("m8[us]"))
 
 
+@stored("months")
 @dataclass(frozen=True)
 class Months:
     """The same days of each month, quarter or year, perhaps moved to the nearest working day or Friday."""

@@ -276,7 +276,3 @@ class Moment:
             dates = pd.to_datetime(list(map(str, self.labels)), utc=True, format="ISO8601")
             return in_zone(dates.as_unit(cast(Any, zoned[1])), zoned[2]).rename(self.name)
         return pd.Index(self.labels, name=self.name).astype(self.dtype)
-
-
-def following(times: "pd.Index[Any]", step: float, count: int) -> "pd.Index[Any]":
-    return Clock("rows", step).following(times, step, count)

@@ -39,6 +39,6 @@ class Schema:
     clock: Clock
 
     def rows(self, run: Run, ticks: Ticks, first_number: int = 0) -> Rows:
-        observations = ticks.spread(self.observations.read(run).astype(np.float32))
-        controls = ticks.spread(self.controls.read(run).astype(np.float32))
+        observations = ticks.spread(self.observations.read(run))
+        controls = ticks.spread(self.controls.read(run))
         return Rows(observations, controls, ticks.elapsed, np.arange(first_number, first_number + len(controls)))

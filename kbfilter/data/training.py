@@ -34,6 +34,7 @@ class Declared:
     bounds: Bounds = None
     periodic_observations: Periods = None
     missing: Missing = None
+    periodic_controls: Periods = None
     extra_controls: int = 0  # taken by a given transition, though absent from training
     is_series: bool = False  # the observations stand in for the states
 
@@ -66,7 +67,7 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
     periods = {
         "states": _periods(columns["states"], declared.periodic, "periodic"),
         "observations": _periods(columns["observations"], declared.periodic_observations, "periodic_observations"),
-        "controls": np.full(len(columns["controls"]), np.nan),
+        "controls": _periods(columns["controls"], declared.periodic_controls, "periodic_controls"),
     }
     bounds = _bounds(columns["states"], declared.bounds, periods["states"])
     set_aside = _clean(values, periods, bounds)
@@ -84,11 +85,13 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
     clock = Clock.fit(runs, declared.is_series) if ordered else Clock("rows", 1.0)
     ticks = _ticks(clock, runs) if ordered else Ticks(np.full(total, np.inf), np.arange(total))
     states, observations, controls = (ticks.spread(roles[role].standardise(values[role])) for role in roles)
-    rows = Rows(observations.astype(np.float32), controls.astype(np.float32), ticks.elapsed, np.arange(len(states)))
+    rows = Rows(observations, controls, ticks.elapsed, np.arange(len(states)))
     if extra := declared.extra_controls * (not controls.shape[1]):
         roles["controls"] = Role(Columns.numbered(extra, "controls"), Space.around(np.zeros((1, extra))))
-        rows = replace(rows, controls=np.full((len(rows), extra), np.nan, np.float32))
-    examples = Examples(states, rows, spaces["states"], spaces["observations"], counts)
+        rows = replace(rows, controls=np.full((len(rows), extra), np.nan))
+    examples = Examples(
+        states, rows, spaces["states"], spaces["observations"], counts, control_angles=roles["controls"].space.angles
+    )
     usage = Usage(len(runs), total, used, len(examples.arrivals), set_aside)
     return Schema(roles["states"], roles["observations"], roles["controls"], clock), examples, usage
 

@@ -163,7 +163,9 @@ class KernelBayesFilter:
             int(self.rng if isinstance(self.rng, int | np.integer) else np.random.default_rng(self.rng).integers(2**31))
             % 2**63
         )
-        declared = Declared(self.periodic, self.bounds, self.periodic_observations, self.missing)
+        declared = Declared(
+            self.periodic, self.bounds, self.periodic_observations, self.missing, self.periodic_controls
+        )
         with one_thread(), _bar(desc="fitting", unit=" candidates") as bar:
             self._fitted = learn(
                 runs,

@@ -6,8 +6,11 @@ from dataclasses import asdict
 import numpy as np
 import xarray as xr
 
+from kbfilter.core.tags import CLASSES, TAGS
 from kbfilter.data.columns import Columns, some_of
 from kbfilter.data.frame import Frame, with_zone
+from kbfilter.embeddings.belief import USUAL_KERNEL
+from kbfilter.embeddings.kernels import Kernel, RadialKernel
 from kbfilter.embeddings.mixture import Mixture
 from kbfilter.embeddings.space import Space
 from kbfilter.recovery.estimate import Stored
@@ -35,6 +38,9 @@ def to_variables(stored: Stored, space: Space, frame: Frame) -> xr.Dataset:
         "atom_point": frame.label(stored.atoms, "state", "atom"),
     }
     dataset = xr.Dataset(variables).assign({name: ("state", getattr(space, part)) for part, name in SPACE.items()})
+    if isinstance(kernel := stored.kernel, RadialKernel) and type(kernel) in TAGS:  # a file holds no code
+        dataset["kernel_bandwidth"] = ("state", np.broadcast_to(np.asarray(kernel.bandwidth, float), space.size))
+        dataset.attrs["kernel"] = TAGS[type(kernel)]
     return dataset.assign_attrs(columns=json.dumps(asdict(frame.columns)))
 
 
@@ -62,20 +68,26 @@ def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
     )
     if not (is_valid and (space.scale > 0).all() and np.isfinite(space.centre + space.scale).all()):
         raise ValueError("its densities are not valid")
+    if ((totals := flat("atom_weight").sum(1)) > 0).any() and not np.allclose(totals[totals > 0], 1, atol=0.01):
+        raise ValueError("some of its atoms are missing")
     diagnostics = {name: flat(name) for name in DIAGNOSTICS if name in dataset}
     return (
-        Stored(mixture, flat("atom_point"), flat("atom_weight"), diagnostics),
+        Stored(mixture, flat("atom_point"), flat("atom_weight"), diagnostics, _kernel(dataset)),
         space,
         Frame({}, columns).like(steps),
     )
 
 
+def _kernel(dataset: xr.Dataset) -> Kernel:
+    kind = CLASSES.get(dataset.attrs.get("kernel", ""))
+    return kind(dataset["kernel_bandwidth"].to_numpy()) if kind and issubclass(kind, RadialKernel) else USUAL_KERNEL
+
+
 def _with_time(step: xr.Dataset) -> xr.Dataset:
     """One step that was picked out, as a result of length one."""
-    timed = step.drop_vars(SPACE.values()).expand_dims("time")
-    return timed.assign(step[list(SPACE.values())].drop_vars("time")).assign_coords(
-        time=step["time"].variable.set_dims("time")
-    )
+    fixed = [name for name in (*SPACE.values(), "kernel_bandwidth") if name in step]
+    timed = step.drop_vars(fixed).expand_dims("time").assign_coords(time=step["time"].variable.set_dims("time"))
+    return timed.assign(step[fixed].drop_vars("time"))
 
 
 def padded(dataset: xr.Dataset, component: int = 0, atom: int = 0) -> xr.Dataset:

@@ -299,6 +299,8 @@ class Posterior:
         dataset = self.summary(ci_prob).assign({name: values.variable for name, values in stored.data_vars.items()})
         if grid is not None:
             axes = grid if isinstance(grid, Mapping) else dict(zip(self.states, self._spanning(grid), strict=True))
+            if set(axes) != set(self.states) or len({np.size(ticks) for ticks in axes.values()}) > 1:
+                raise InputError(f"a stored grid needs equally many points for each of {', '.join(self.states)}")
             densities = np.stack([self.grid({name: axes[name]}) for name in self.states], -2)
             dataset["marginal_density"] = ((*self.frame.axes, "state", "grid"), densities)
             dataset.coords["grid_value"] = (("state", "grid"), np.array([axes[name] for name in self.states]))

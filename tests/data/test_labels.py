@@ -77,3 +77,8 @@ def test_a_rare_regime_is_kept_and_glitches_are_not():
         "rows with a wild state": 3,
         "wild readings": 3,
     }
+
+
+def test_controls_can_be_angles():
+    _, examples, _ = training(Declared(periodic_controls={1: 360}), controls=np.c_[STATES, np.resize([1, 361], 300)])
+    assert list(examples.control_angles) == [False, True] and np.ptp(examples.rows.controls[:, 1]) < 1e-9

@@ -107,3 +107,10 @@ def test_an_edit_that_breaks_the_density_is_refused(model, tmp_path, edit):
     edit(model.filter([0.0, 1.0]).to_dataset()).to_netcdf(tmp_path / "edited.nc", engine="h5netcdf")
     with pytest.raises(kb.InputError, match="damaged"):
         kb.load(tmp_path / "edited.nc")
+
+
+def test_a_result_keeps_its_kernel(tmp_path):
+    kernel = kb.LaplaceKernel([0.3, 7.0])
+    kb.recover(kb.Embedding(np.random.default_rng(0).normal(size=(30, 2)), kernel=kernel)).save(tmp_path / "result.nc")
+    loaded = kb.load(tmp_path / "result.nc").embedding(0).kernel
+    assert type(loaded) is kb.LaplaceKernel and loaded.bandwidth == pytest.approx([0.3, 7])

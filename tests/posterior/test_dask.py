@@ -49,7 +49,7 @@ def test_a_lazy_fleet_saves_what_an_eager_one_does(growth, fleet, tmp_path, name
     model, _ = growth
     times = pd.date_range("2026-03-29", periods=6, freq="h", tz="Europe/Lisbon")
     eager = [part[:3, :6].assign_coords(time=times).rename(time="Time") for part in fleet]
-    grid = None if name.endswith("csv") else {"x_level": np.linspace(-20, 20, 5)}
+    grid = None if name.endswith("csv") else {"level": np.linspace(-20, 20, 5)}
     model.filter(*(part.chunk(track=(1, 2)) for part in eager)).save(tmp_path / name, grid=grid)
     model.filter(*eager).save(tmp_path / f"eager-{name}", grid=grid)
     if name.endswith("csv"):

@@ -13,10 +13,9 @@ GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?"
 NUMBER = re.compile(r"(?i:[-+−]?(?:[\d.,'\s]*\d[.,]?(?:e[-+−]?\d+)?|inf)|true|false)")
 NAMED = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 CLOCK = re.compile(r"(?i:(?:\d\d?:\d\d|\d\d?\.\d\d(?=\.)|\d\d\.[0-5]\d)(?:[:.]\d\d(?:[.,]\d+)?)?(?: ?[ap]m)?)")
-DATE = re.compile(
-    rf"(?i:(?:[a-z]{{3,9}},? )?(?:\d{{1,4}}(?:[-/]\d\d?[-/]|\.\d\d?\.)\d{{1,4}}|\d{{8}}(?=[T ]\d\d)|\d{{4}}(?:[-/]\d\d|-?Q\d)|\d\d?/\d{{4}}"
-    rf"|(?:\d{{1,4}}[a-z]{{0,2}}\W{{0,2}})?{NAMED}\W{{0,2}}\d{{1,4}}(?:\w{{0,2}}\W{{1,2}}\d{{2,4}})?)(?:[\sT,_]+\d.*)?)"
-)
+IN_FIGURES = r"\d{1,4}(?:[-/]\d\d?[-/]|\.\d\d?\.)\d{1,4}|\d{8}(?=[T ]\d\d)|\d{4}(?:[-/]\d\d|-?Q\d)|\d\d?/\d{4}"
+IN_WORDS = rf"(?:\d{{1,4}}[a-z]{{0,2}}\W{{0,2}})?{NAMED}\W{{0,2}}\d{{1,4}}(?:\w{{0,2}}\W{{1,2}}\d{{2,4}})?"
+DATE = re.compile(rf"(?i:(?:[a-z]{{3,9}},? )?(?:{IN_FIGURES}|{IN_WORDS})(?:[\sT,_]+\d.*)?)")
 DURATION = re.compile(r"(?:\d+ days? )?\d+:\d\d:\d\d(?:\.\d*)?")
 
 
