@@ -3,7 +3,7 @@
 from kbfilter.core.errors import InputError
 
 LIMITS = {
-    "state coordinates": 16,
+    "state coordinates": 64,
     "observation channels": 2048,
     "controls": 64,
     "training rows": 20_000_000,

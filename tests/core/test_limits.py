@@ -15,7 +15,7 @@ with open("/proc/self/statm") as status:
     cap = int(status.read().split()[0]) * resource.getpagesize() + 400_000_000
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 for attempt in (
-    lambda: kb.KernelBayesFilter().fit(np.zeros((100, 17)), np.zeros(100)),
+    lambda: kb.KernelBayesFilter().fit(np.zeros((100, 65)), np.zeros(100)),
     lambda: kb.KernelBayesFilter().fit(np.zeros(10), np.zeros((10, 5000))),
     lambda: kb.KernelBayesFilter().fit(*[np.broadcast_to(0.0, 30_000_000)] * 2),
     lambda: kb.KernelBayesFilter(atoms=10**9),
@@ -38,7 +38,7 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap():
         [sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=True
     ).stdout.splitlines()
     sizes = [
-        "17",
+        "65",
         "5,000",
         "30,000,000",
         "1,000,000,000",
