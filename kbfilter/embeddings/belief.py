@@ -1,6 +1,6 @@
 """What a filter believes about the state, and the rows that it reads."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -56,12 +56,14 @@ class Rows:
     controls: Array  # (row, control), NaN where unknown
     elapsed: Array  # (row,) training steps since the row before; infinite where the belief starts afresh
     numbers: Array  # (row,) position in the run, which seeds the row's noise
+    extra_noise: Array | None = None  # (row, channel) variance that a faulty channel has gained; None if there is none
 
     def __len__(self) -> int:
         return len(self.elapsed)
 
     def __getitem__(self, rows: slice | Array) -> "Rows":
-        return Rows(*(getattr(self, column.name)[rows] for column in fields(self)))
+        extra = None if self.extra_noise is None else self.extra_noise[rows]
+        return Rows(self.observations[rows], self.controls[rows], self.elapsed[rows], self.numbers[rows], extra)
 
     @classmethod
     def empty(cls, count: int, channels: int, controls: int) -> "Rows":
