@@ -111,8 +111,8 @@ def identified(runs: Runs, order: int) -> Bank:
         feedback = np.linalg.lstsq(own[:, :-1], own[:, -1], rcond=1e-6)[0]
         poles = np.linalg.eigvals(bank.transition + np.outer(bank.gain, feedback))
         sizes = abs(poles) + 1e-12
-        poles *= np.minimum(sizes, 1 / sizes).clip(max=1 - 10 / max(len(rows), 20)) / sizes  # stable, and forgetting
-        poles = sorted(poles[poles.imag >= 0], key=abs, reverse=True)
+        poles *= np.minimum(sizes, 1 / sizes).clip(max=1 - 10 / max(len(earlier), 20)) / sizes  # stable, and forgetting
+        poles = np.array(sorted(poles[poles.imag >= 0], key=abs, reverse=True))
         bank = Bank.orthonormal(poles)
     return Bank.orthonormal([*poles, 0.0])
 
@@ -137,11 +137,12 @@ def _recur(
         for i in range(filters):
             for c in range(channels):
                 # Numbers that have decayed to nothing are slow to multiply.
-                before[i, c] = 0.0 if fresh[t] or abs(now[i, c]) < 1e-15 else now[i, c]
+                before[i, c] = now[i, c] * ((abs(now[i, c]) > 1e-15) & ~fresh[t])
                 now[i, c] = gain[i] * inputs[t, c]
         for i in range(filters):
             for j in range(filters):
-                if entry := transition[i, j]:
+                entry = transition[i, j]
+                if entry:
                     for c in range(channels):
                         now[i, c] += entry * before[j, c]
             for c in range(channels):

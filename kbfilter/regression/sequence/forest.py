@@ -52,7 +52,8 @@ def fit_forest(runs: Runs, features: Array, leaf: int = 4) -> Fit[Forest]:
             sample = rng.permutation(rows)[:MOST_ROWS]
             table, thresholds = np.full((4, 2 * len(sample) // leaf + 1), -1), np.zeros(2 * len(sample), np.float32)
             space = np.empty((len(targets) + 1, JUDGES), np.float32)
-            count = _grow(columns, targets, sample, leaf, choices, lots, rng.integers(LOTS), table, thresholds, space)
+            turn = int(rng.integers(LOTS))
+            count = _grow(columns, targets, sample, leaf, choices, lots, turn, table, thresholds, space)
             cuts, links, starts, ends = table[:, :count]
             order = np.flatnonzero(cuts < 0)[np.argsort(starts[cuts < 0])]
             values = np.add.reduceat(runs.targets[sample], starts[order]) / (ends - starts)[order, None]
@@ -86,13 +87,13 @@ def _grow(
     starts[0], ends[0], node, count = 0, len(rows), 0, 1
     while node < count:
         own = rows[starts[node] : ends[node]]
-        size, best = min(len(own), JUDGES), 1e-10
+        size, best = min(len(own), JUDGES), np.float64(1e-10)
         for j in range(len(targets)):
             for k in range(size):
                 space[j, k] = targets[j, own[k * len(own) // size]] - targets[j, own[0]]
         for _ in range(TRIES if size >= 2 * leaf else 0):
             turn = (turn + 3) % (LOTS - 2)
-            column, above, gain = columns[choices[turn]], 0, 0.0
+            column, above, gain = columns[choices[turn]], 0, np.float64(0)
             one, other = column[own[int(lots[turn] * len(own))]], column[own[int(lots[turn + 1] * len(own))]]
             threshold = np.float32(one + lots[turn + 2] * (other - one))
             for k in range(size):

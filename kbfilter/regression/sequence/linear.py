@@ -46,8 +46,10 @@ def fit_linear(runs: Runs, bank: Bank) -> Fit[Filtered]:
         gram, sides, count = moment[:size, :size], moment[:size, size:], moment[size - 1, size - 1]
         relevance = ((sides**2).sum(1) / (gram.diagonal() + 1e-9))[:-1].reshape(len(bank), -1).max(0) + 1e-12
         priors = 0.8**order * np.ones_like(relevance), 0.3**order * (relevance / relevance.mean() + 0.02)
-        options.append([ridge_path(gram, sides, np.diag(np.r_[count / prior.ravel(), 0]), PENALTIES) for prior in priors])
-    paths = np.array(options).reshape(len(options), -1, *sides.shape)
+        options.append(
+            [ridge_path(gram, sides, np.diag(np.r_[count / prior.ravel(), 0]), PENALTIES) for prior in priors]
+        )
+    paths: Array = np.array(options).reshape(len(options), -1, *sides.shape)
     coefficients, held_out = averaged(runs, [features[own] for own in runs.members], paths)
     return Fit(Filtered(bank, Linear(coefficients)), held_out)
 

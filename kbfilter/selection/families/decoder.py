@@ -1,32 +1,41 @@
 """Candidates that regress the state on the history of the readings."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from kbfilter.filters.decoder import Decoder
+import numpy as np
+
+from kbfilter.filters.decoder.filter import Decoder, DecoderTraining
 from kbfilter.selection.family import Family
 
-HISTORIES = ((0.999, 0.6, 0.35, 0.1), (0.999, 0.25, 0.06, 0.015), (0.999, 0.2, 0.04, 0.008))
-MOST_CHANNELS = 64
+LEAST_ROWS = 100  # with a state; fewer cannot both fit the learners and tell them apart
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    rates: tuple[float, ...]
+    has_network: bool = False
 
     def __str__(self) -> str:
-        return f"history, about {round(1 / min(self.rates))} rows"
+        return "decoder" + ", with a recurrent network" * self.has_network
 
 
 class DecoderFamily(Family[DecoderSpec]):
+    """A decoder averages over its own settings. The network doubles the fit's time, so it comes second."""
+
     rules = ("auto",)
 
     def starts(self) -> list[DecoderSpec]:
+        examples = self.examples
         is_free = self.parts.is_learned and self.settings.memory is None
-        is_wanted = is_free and self.parts.tests.any and len(self.examples.counts) <= MOST_CHANNELS
-        return [DecoderSpec(rates) for rates in HISTORIES[:2] if is_wanted]
+        is_enough = len(examples.known) >= LEAST_ROWS and np.ptp(examples.folds[examples.known]) > 0
+        return [DecoderSpec()] if is_free and is_enough and len(examples.arrivals) and self.parts.tests.any else []
 
     def build(self, spec: DecoderSpec) -> Decoder:
-        return Decoder.fit(self.examples, spec.rates)
+        return self._training.decoder(spec.has_network)
 
-    def neighbours(self, spec: DecoderSpec) -> list[DecoderSpec | None]:
-        return [DecoderSpec(HISTORIES[2]) if spec.rates == HISTORIES[1] else None]
+    def finished(self, spec: DecoderSpec) -> DecoderSpec:
+        return DecoderSpec(has_network=True)
+
+    @cached_property
+    def _training(self) -> DecoderTraining:
+        return DecoderTraining(self.examples)
