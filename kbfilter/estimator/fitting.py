@@ -80,7 +80,7 @@ def learn(
         covariance = standard_covariance(sensor, observations, "sensor") if isinstance(sensor, GaussianModel) else None
         given = GivenSensor(sensor.function, covariance, states, observations)
         settings = replace(settings, sensor=SensorBank((given,), observations.size))
-    trials = Trials(examples, held_out, on_trial=on_trial)
+    trials = Trials(examples, held_out, on_trial=on_trial, has_given_motion=bool(recipe.transition))
     if is_series:
         ensemble, candidates = fit_series(trials, settings)
     else:

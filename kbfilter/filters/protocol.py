@@ -56,6 +56,11 @@ class Filter(ABC, Generic[State]):
         return True
 
     @property
+    def heeds_extra_noise(self) -> bool:
+        """Whether it adds `Rows.extra_noise` to its sensor's. If not, it loses trust while there is any."""
+        return False
+
+    @property
     def extrapolates(self) -> bool:
         """Whether it still tracks beyond the training states."""
         return False

@@ -8,7 +8,7 @@ from scipy.special import expit, gammaln
 from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
 from kbfilter.models.examples import Pairs
-from kbfilter.regression.basis import Regression
+from kbfilter.regression.basis import Basis, Regression
 from kbfilter.regression.lengths import tune_design
 
 SHAPES = np.array([0.25, 0.5, 1, 2, 4, 8, 16, 50, 1000])
@@ -43,7 +43,9 @@ class CountSensor:
         def rate_of(logs: Array) -> Array:
             return np.asarray(np.where(is_binary, expit(logs), np.exp(logs)))
 
-        design = tune_design(pairs.states, pairs.state_angles, pairs.folds, np.sqrt(counts), RANK)
+        design = tune_design(
+            Basis.linear(pairs.states, pairs.state_angles), pairs.states, pairs.folds, np.sqrt(counts), RANK
+        )
         # On the log scale a rate is smoother than its root, and its prior spread is about 1.5.
         design = replace(design.with_basis(0.8 * design.basis.rates, design.basis.centres), ridges=np.array([1, 0.3]))
         logs, choices, shape = np.log((known + 3 * usual) / 4), None, np.full(usual.shape, SHAPES[-1])
@@ -88,6 +90,16 @@ class CountSensor:
         rate = np.where(self.is_binary, rate / (1 + rate), rate)
         return np.asarray((observations[:, self.channels].T - rate) / np.sqrt(rate + 0.1))
 
+    def readings(self, observations: Array) -> Array:
+        return observations[:, self.channels]
+
+    def moments(self, points: Array) -> tuple[Array, Array]:
+        """The mean and standard deviation (channel, point)."""
+        rate = np.exp(self._logs(points))
+        mean = np.where(self.is_binary, rate / (1 + rate), rate)
+        # A Gaussian would take a rare count for an outlier, so none is narrower than this.
+        return mean, np.sqrt(mean + mean**2 * np.where(self.is_binary, -1, 1 / self.shape) + 0.05)
+
     def sample(self, points: Array, rng: np.random.Generator) -> Array:
         rate = np.exp(self._logs(points))
         counts = rng.poisson(rng.gamma(self.shape, rate / self.shape))
@@ -95,7 +107,7 @@ class CountSensor:
 
     def _logs(self, points: Array) -> Array:
         """Where the fit is unsure of itself, each rate returns to its channel's average."""
-        logs, probes = np.split(self.log_rate(points), [len(self.channels)])
+        logs, probes = np.split(self.log_rate(points).astype(points.dtype), [len(self.channels)])
         least, most, usual = self.log_range
         return np.asarray(
             usual + (logs.clip(least, most) - usual) / (1 + (SHRINKAGE * np.einsum("pn,pn->n", probes, probes)) ** 2)

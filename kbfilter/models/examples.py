@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.arrays import Array, pad_to, scattered
 from kbfilter.core.errors import InputError
 from kbfilter.embeddings.belief import Rows
 from kbfilter.embeddings.space import Space
+from kbfilter.regression.products import Units
 from kbfilter.regression.ridge import FOLDS
 from kbfilter.regression.trend import MOST_ROWS
 
@@ -26,6 +27,7 @@ class Pairs(NamedTuple):
     folds: Array
     observations: Array  # (channel, row)
     rank: int
+    units: Units | None = None  # of every channel
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Examples:
     memory: tuple[float, ...] = ()
     rank: int = 256  # the most bumps that a regression may have
     control_angles: Array = field(default_factory=lambda: np.zeros(0, bool))  # (control,)
+    held_controls: int = 0  # how many controls follow the memory in the state
 
     @cached_property
     def known(self) -> Array:
@@ -71,7 +74,8 @@ class Examples:
 
     @property
     def state_angles(self) -> Array:
-        return np.asarray(np.r_[self.space.angles, np.zeros(self.states.shape[1] - self.space.size, bool)])
+        angles = np.r_[self.space.angles, np.zeros(self.space.size * len(self.memory), bool)]
+        return pad_to(np.r_[angles, self.control_angles[: self.held_controls]], self.states.shape[1], 0, False)
 
     @cached_property
     def velocities(self) -> Array:
@@ -99,8 +103,19 @@ class Examples:
         rows = self.known[scattered(len(self.known), MOST_ROWS)]
         rows = rows[np.argsort(self.folds[rows], kind="stable")]
         return Pairs(
-            self.states[rows].T, self.state_angles, self.folds[rows], observations[rows].T.astype(float), self.rank
+            self.states[rows].T,
+            self.state_angles,
+            self.folds[rows],
+            observations[rows].T.astype(float),
+            self.rank,
+            self._units(observations.shape[1]),
         )
+
+    def _units(self, channels: int) -> Units:
+        units, space, own = Units.unknown(channels, self.states.shape[1]), self.observation_space, self.space
+        units.slopes[: space.size, : own.size] = np.where(own.angles, np.nan, own.scale) / space.scale[:, None]
+        units.zeros[: space.size] = -space.centre / space.scale
+        return units
 
     def require_transitions(self, usable: Array) -> None:
         if len(usable) < LEAST_TRANSITIONS:
@@ -131,7 +146,8 @@ class Examples:
         states = np.hstack([self.states[:, : self.space.size], *extras])
         states[np.isnan(states).any(1)] = np.nan
         # With memory, a high rank gains little. Only fixed atoms, which a leading sensor needs, can afford it.
-        return replace(self, states=states, memory=rates, rank=128 if rates and not ahead else self.rank)
+        rank, held = 128 if rates and not ahead else self.rank, self.rows.controls.shape[1] * controls
+        return replace(self, states=states, memory=rates, rank=rank, held_controls=held)
 
 
 def _running_average(values: Array, rate: float) -> Array:

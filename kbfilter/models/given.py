@@ -45,7 +45,7 @@ class GaussianModel:
 
     def draw(self, arguments: tuple[Array, ...], rng: np.random.Generator, shape: tuple[int, int], role: str) -> Array:
         centres = checked(self.function(*arguments), shape, role)
-        root = np.linalg.cholesky(self.matrix(centres.shape[1], role))
+        root = root_of(self.matrix(centres.shape[1], role))
         return np.asarray(centres + rng.standard_normal(centres.shape) @ root.T)
 
     def matrix(self, size: int, role: str) -> Array:
@@ -55,9 +55,19 @@ class GaussianModel:
                 f"the {role}'s covariance must be a number, {size} numbers or {size} by {size}, not {given.shape}"
             )
         matrix = given if given.ndim == 2 else np.eye(size) * given
-        if not (np.isfinite(matrix).all() and np.allclose(matrix, matrix.T) and np.linalg.eigvalsh(matrix)[0] > 0):
-            raise InputError(f"the {role}'s covariance must be symmetric and positive definite")
+        spreads = np.sqrt(abs(matrix.diagonal())) + 1e-300
+        unit = matrix / spreads / spreads[:, None]
+        if not (np.isfinite(unit).all() and np.allclose(unit, unit.T) and np.linalg.eigvalsh(unit)[0] > -1e-9):
+            raise InputError(f"the {role}'s covariance must be symmetric and positive semi-definite")
+        if role == "sensor" and np.linalg.eigvalsh(unit)[0] < 1e-12:
+            raise InputError("the sensor's covariance is singular, so its readings have no density; add a little noise")
         return matrix
+
+
+def root_of(covariance: Array) -> Array:
+    """R with R Rᵀ = `covariance`, which may be singular."""
+    variances, axes = np.linalg.eigh(covariance)
+    return np.asarray(axes * np.sqrt(variances.clip(0)))
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,8 @@ class GivenMotion:
     control_space: Space
     usual_controls: Array  # (example, control)
     step_spread: Array
+    memory = ()
+    is_timed = False
 
     @classmethod
     def adapt(
@@ -113,10 +125,7 @@ class GivenMotion:
     def centres(self, points: Array, control: Array, rng: np.random.Generator) -> Array:
         """The function's result (coordinate, atom). Where a control is unknown, atoms get different guesses."""
         if np.isnan(control).any():
-            if not len(self.usual_controls):
-                raise InputError("a control is missing, and the training data had none to guess it from")
-            guesses = np.where(np.isnan(control), rng.choice(self.usual_controls, GUESSES), control)
-            results = np.empty(points.shape)
+            guesses, results = self._guesses(control, rng), np.empty(points.shape)
             for k, guess in enumerate(guesses[: points.shape[1]]):
                 results[:, k::GUESSES] = self.centres(points[:, k::GUESSES], guess, rng)
             return results
@@ -128,8 +137,22 @@ class GivenMotion:
         rng = np.random.default_rng(key)
         moved = self.centres(points, control, rng)
         if self.covariance is not None:
-            moved = moved + np.linalg.cholesky(self.covariance) @ rng.standard_normal(points.shape)
+            moved = moved + root_of(self.covariance) @ rng.standard_normal(points.shape)
         return moved, np.ones(1, np.float32)
+
+    def __call__(self, points: Array, control: Array, elapsed: float) -> tuple[Array, Array]:
+        """The velocity's centre, and a spread of 1 unless an unknown control widens it."""
+        rng = np.random.default_rng(0)
+        guesses = self._guesses(control, rng) if np.isnan(control).any() else [control]
+        moves = np.array([self.space.difference(self.centres(points, guess, rng).T, points.T).T for guess in guesses])
+        assert self.covariance is not None
+        spreads = np.sqrt(1 + moves.var(0) / (self.covariance.diagonal()[:, None] + 1e-12))
+        return np.ascontiguousarray(moves.mean(0)), np.ascontiguousarray(spreads)
+
+    def _guesses(self, control: Array, rng: np.random.Generator) -> Array:
+        if not len(self.usual_controls):
+            raise InputError("a control is missing, and the training data had none to guess it from")
+        return np.where(np.isnan(control), rng.choice(self.usual_controls, GUESSES), control)
 
     def without(self, fold: int) -> "GivenMotion":
         return self
@@ -152,7 +175,7 @@ class GivenSensor:
         return False
 
     def respond(self, points: Array) -> Any:
-        states = self.space.restore(points.T)
+        states = self.space.restore(points[: self.space.size].T)
         if self.covariance is None:
             return states
         shape = (len(states), self.observation_space.size)
@@ -182,7 +205,20 @@ class GivenSensor:
         if self.covariance is None:
             raise InputError("a Likelihood cannot draw observations; give the sensor as a Simulator to forecast them")
         centres = self.respond(points).T
-        return np.asarray(centres + np.linalg.cholesky(self.covariance) @ rng.standard_normal(centres.shape))
+        return np.asarray(centres + root_of(self.covariance) @ rng.standard_normal(centres.shape))
+
+    def misses(self, response: Any, observations: Array) -> tuple[Array, Array]:
+        if self.covariance is None:
+            return np.full((*observations.shape, len(response)), np.nan), np.ones((observations.shape[1], 1))
+        misses = self.observation_space.difference(observations[:, None], response).mT
+        return misses, self.covariance.diagonal()[:, None]
+
+    def readings(self, observations: Array) -> Array:
+        return observations[:, self.channels]
+
+    def moments(self, points: Array) -> tuple[Array, Array]:
+        centres = np.ascontiguousarray(self.respond(points).T)
+        return centres, np.ones(centres.shape)
 
     def without(self, fold: int) -> "GivenSensor":
         return self

@@ -7,12 +7,15 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.arrays import Array, evenly, pad_to, scattered
 from kbfilter.core.tags import stored
 from kbfilter.models.examples import Examples
 from kbfilter.regression.committee import Committee
 from kbfilter.regression.noise import NoiseDraws, fit_noise
+from kbfilter.regression.products import Units
 from kbfilter.regression.trend import MOST_ROWS, Trend, fit_trend
+
+GUESSES = 32
 
 
 class Motion(Protocol):
@@ -41,7 +44,7 @@ class Moves(NamedTuple):
         later, width = later[scattered(len(later), MOST_ROWS)], examples.space.size * (1 + len(examples.memory))
         drives = examples.drives(later)
         inputs = np.c_[examples.states[later - 1, :width], drives].T
-        angles = np.r_[examples.state_angles[:width], np.zeros(drives.shape[1], bool)]
+        angles = np.r_[examples.state_angles[:width], pad_to(examples.control_angles, drives.shape[1], 0, False)]
         return cls(later, inputs, angles, examples.velocities[later].T, examples.folds[later])
 
 
@@ -58,8 +61,12 @@ class LearnedMotion:
 
     @classmethod
     def fit(cls, examples: Examples, rank: int | None = None) -> "LearnedMotion":
+        """With a `rank` of its own, the trend is a line and that many bumps, and has no products."""
         moves, angles = Moves.of(examples), np.zeros(examples.space.size, bool)
-        fitted = fit_trend(moves.inputs, moves.angles, moves.folds, moves.velocities, angles, rank or examples.rank)
+        units = None if rank else Units.unknown(len(angles), len(moves.inputs))
+        fitted = fit_trend(
+            moves.inputs, moves.angles, moves.folds, moves.velocities, angles, rank or examples.rank, 0, units
+        )
         return cls._around(*fitted, moves, examples)
 
     @classmethod
@@ -98,6 +105,17 @@ class LearnedMotion:
         moved[width:] = inputs[width : len(points)]  # the controls, where the sensor feels them
         return moved, importance
 
+    def __call__(self, points: Array, control: Array, elapsed: float) -> tuple[Array, Array]:
+        """The velocity's centre and spread. An unknown control is averaged over, and widens the spread."""
+        if not math.isnan(control.sum()):
+            return self.trend(self.inputs(points, control, elapsed, 0))
+        guesses = np.where(
+            np.isnan(control), self.usual_controls.T[evenly(len(self.usual_controls.T), GUESSES)], control
+        )
+        inputs = np.hstack([self.inputs(points, np.nan_to_num(guess), elapsed, 0) for guess in guesses])
+        centres, spreads = (part.reshape(len(part), len(guesses), -1) for part in self.trend(inputs))
+        return centres.mean(1), np.sqrt((spreads**2).mean(1) + centres.var(1))
+
     def residuals(self, examples: Examples, rows: Array) -> Array:
         """Of the moves into `rows` (row, coordinate), in units of the local spread."""
         inputs = np.c_[examples.states[rows - 1], examples.drives(rows)].T
@@ -126,7 +144,7 @@ class LearnedMotion:
         if not (len(control) or self.is_timed):
             return points
         width, count = points.shape
-        inputs = np.empty((width + len(control) + self.is_timed, count), np.float32)
+        inputs = np.empty((width + len(control) + self.is_timed, count), points.dtype)
         inputs[:width], inputs[width : width + len(control)] = points, control[:, None]
         if self.is_timed:
             inputs[-1] = np.log(elapsed)

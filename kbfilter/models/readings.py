@@ -9,6 +9,7 @@ from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import wrap, wrap_where
 from kbfilter.models.examples import Pairs
 from kbfilter.regression.noise import ChannelNoise
+from kbfilter.regression.products import Units
 from kbfilter.regression.ridge import equal_rows
 from kbfilter.regression.trend import Trend, fit_trend
 
@@ -23,7 +24,8 @@ class ReadingSensor:
     @classmethod
     def fit(cls, pairs: Pairs, channels: Array, angles: Array) -> "ReadingSensor":
         states, readings = pairs.states, pairs.observations[channels]
-        trend, residuals = fit_trend(states, pairs.state_angles, pairs.folds, readings, angles, pairs.rank)
+        units = pairs.units and Units(*(part[channels] for part in pairs.units))
+        trend, residuals = fit_trend(states, pairs.state_angles, pairs.folds, readings, angles, pairs.rank, 0, units)
         # A rounded reading says nothing finer than its last digit.
         digits = np.array([np.median(np.diff(np.unique(r[np.isfinite(r)]))) for r in readings])
         least = np.maximum(0.5 * digits / np.median(trend(states)[1], axis=1), 0.05)
@@ -31,10 +33,10 @@ class ReadingSensor:
 
     @property
     def is_curved(self) -> bool:
-        return len(self.trend.centre.basis.centres) > 0
+        return not self.trend.extrapolates
 
     def respond(self, points: Array) -> tuple[Array, ...]:
-        centre, spread = self.trend(points)
+        centre, spread = (part.astype(np.float32, copy=False) for part in self.trend(points))
         return centre, 1 / spread, np.log(spread)
 
     def log_likelihood(self, response: tuple[Array, ...], observations: Array) -> Array:
@@ -56,6 +58,12 @@ class ReadingSensor:
     def sample(self, points: Array, rng: np.random.Generator) -> Array:
         centre, spread = self.trend(points)
         return np.asarray(centre + spread * self.noise.sample(points.shape[1], rng))
+
+    def readings(self, observations: Array) -> Array:
+        return observations[:, self.channels]
+
+    def moments(self, points: Array) -> tuple[Array, Array]:
+        return self.trend.exact(points)
 
     def tiled(self, states: Array) -> "ReadingSensor":
         return replace(self, trend=self.trend.tiled(states, self.noise.detail))

@@ -64,6 +64,12 @@ class SaturatingSensor:
             readings[flag % len(self.channels), is_at_end] = self.ends.flat[flag]
         return np.asarray(readings)
 
+    def readings(self, observations: Array) -> Array:
+        return _split(observations[:, self.channels], self.ends)[0]
+
+    def moments(self, points: Array) -> tuple[Array, Array]:
+        return self.inside.moments(points)
+
     def without(self, fold: int) -> "SaturatingSensor":
         return replace(self, inside=self.inside.without(fold), at_end=self.at_end.without(fold))
 

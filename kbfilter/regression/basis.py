@@ -1,11 +1,13 @@
 """A learned function: a constant, a linear part and a few Gaussian bumps."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from kbfilter.core.arrays import Array, blocks
+from kbfilter.core.compiled import compiled
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import lift
 
@@ -20,17 +22,24 @@ class Basis:
     scale: Array  # (lifted input,)
     rates: Array  # (lifted input,) inverse length scales
     centres: Array  # (bump, lifted input)
+    limits: Array | None = None  # (2, lifted input) beyond which the linear part stays level
 
     @classmethod
-    def linear(cls, inputs: Array, angles: Array) -> "Basis":
+    def linear(cls, inputs: Array, angles: Array, is_local: bool = False) -> "Basis":
+        """A basis that `is_local` is linear only as far as a little beyond these `inputs` (input, row)."""
         lifted = lift(inputs, angles)
-        spread = lifted.std(1)
-        size = len(lifted)
-        return cls(angles, lifted.mean(1), np.where(spread > 1e-9, spread, np.inf), np.ones(size), np.zeros((0, size)))
+        spread, size = lifted.std(1), len(lifted)
+        basis = cls(angles, lifted.mean(1), np.where(spread > 1e-9, spread, np.inf), np.ones(size), np.zeros((0, size)))
+        z = basis.standardise(inputs)
+        return replace(basis, limits=np.array([z.min(1) - 0.5, z.max(1) + 0.5])) if is_local else basis
 
     @property
     def linear_size(self) -> int:
         return 1 + len(self.shift)
+
+    @cached_property
+    def range(self) -> Array:
+        return np.outer([-1, 1], np.full(len(self.shift), np.inf)) if self.limits is None else self.limits
 
     @property
     def input_rates(self) -> Array:
@@ -40,31 +49,15 @@ class Basis:
         return rates
 
     def standardise(self, inputs: Array) -> Array:
-        return np.asarray((lift(inputs, self.angles) - self.shift[:, None]) / self.scale[:, None])
+        return _standardise(np.ascontiguousarray(inputs, float), self.angles, self.shift, self.scale)
 
     def __call__(self, inputs: Array) -> Array:
-        """Features (feature, point) of `inputs` (input, point), in the inputs' precision."""
-        size = self.linear_size
-        shift, gain, squared_rates, exponents = self._constants[inputs.dtype.itemsize]
-        # One row above the features holds |z|², so that a single product gives every exponent.
-        table = np.empty((1 + size + len(self.centres), inputs.shape[1]), inputs.dtype)
-        table[1] = 1
-        z, bumps = table[2 : 1 + size], table[1 + size :]
-        np.subtract(lift(inputs, self.angles), shift, out=z)
-        z *= gain
-        if len(bumps):
-            np.matmul(squared_rates, z * z, out=table[0])
-            np.matmul(exponents, table[: 1 + size], out=bumps)
-            bumps.clip(-40, 0, out=bumps)  # denormal numbers are slow
-            np.exp(bumps, out=bumps)
-        return table[1:]
+        """Features (feature, point) of `inputs` (input, point)."""
+        return _features(self.standardise(inputs), self.range, self.rates, self._scaled_centres).T
 
     @cached_property
-    def _constants(self) -> dict[int, tuple[Array, ...]]:
-        squared = self.rates**2
-        exponents = np.c_[-np.ones(len(self.centres)), -(self.centres**2) @ squared, 2 * self.centres * squared]
-        parts = (self.shift[:, None], 1 / self.scale[:, None], squared, exponents)
-        return {width: tuple(part.astype(f"f{width}") for part in parts) for width in (4, 8)}
+    def _scaled_centres(self) -> Array:
+        return np.ascontiguousarray((self.centres * self.rates).T)
 
 
 @stored("regression")
@@ -75,26 +68,47 @@ class Regression:
     fold_coefficients: Array  # (fold, output, feature), each fitted without that fold's rows
 
     def __call__(self, inputs: Array) -> Array:
-        """Outputs (output, point) at `inputs` (input, point), in single precision."""
-        inputs = inputs.astype(np.float32, copy=False)
-        if not len(self.basis.centres):
-            slopes, level = self._line
-            return np.asarray(np.dot(slopes, lift(inputs, self.basis.angles)) + level)
-        weights = self._single
-        if inputs.shape[1] * weights.shape[1] < 200_000:
-            return np.asarray(weights @ self.basis(inputs))
-        parts = blocks(inputs.shape[1], weights.shape[1], cells=100_000)  # stays in the processor's cache
+        """Outputs (output, point) at `inputs` (input, point)."""
+        weights = self.coefficients
+        if inputs.shape[1] * weights.shape[1] < 100_000:
+            return np.asarray(weights.dot(self.basis(inputs)))
+        parts = blocks(inputs.shape[1], weights.shape[1], cells=50_000)  # stays in the processor's cache
         return np.concatenate([weights @ self.basis(inputs[:, part]) for part in parts], 1)
 
     def without(self, fold: int) -> "Regression":
         return replace(self, coefficients=self.fold_coefficients[fold])
 
-    @cached_property
-    def _single(self) -> Array:
-        return self.coefficients.astype(np.float32)
 
-    @cached_property
-    def _line(self) -> tuple[Array, Array]:
-        slopes = self.coefficients[:, 1 : self.basis.linear_size] / self.basis.scale
-        level = self.coefficients[:, :1] - slopes @ self.basis.shift[:, None]
-        return slopes.astype(np.float32), level.astype(np.float32)
+@compiled
+def _standardise(inputs: Array, angles: Array, shift: Array, scale: Array) -> Array:
+    z, sine = np.empty((len(shift), inputs.shape[1])), len(inputs)
+    for i in range(len(inputs)):
+        for n in range(inputs.shape[1]):
+            z[i, n] = ((math.cos(inputs[i, n]) if angles[i] else inputs[i, n]) - shift[i]) / scale[i]
+            if angles[i]:
+                z[sine, n] = (math.sin(inputs[i, n]) - shift[sine]) / scale[sine]
+        sine += angles[i]
+    return z
+
+
+@compiled
+def _features(z: Array, ends: Array, rates: Array, centres: Array) -> Array:
+    """(point, feature). The inner loops run over the bumps, in vector instructions."""
+    size, count = z.shape
+    features = np.zeros((count, 1 + size + centres.shape[1]))
+    for n in range(count):
+        features[n, 0], bumps = 1.0, features[n, 1 + size :]
+        for i in range(size):
+            features[n, 1 + i], place = min(max(z[i, n], ends[0, i]), ends[1, i]), z[i, n] * rates[i]
+            for k in range(len(bumps)):
+                bumps[k] += (place - centres[i, k]) ** 2
+        for k in range(len(bumps)):
+            bumps[k] = _decay(bumps[k])
+    return features
+
+
+@compiled
+def _decay(x: float) -> float:
+    """exp(−x) to within 1e-12, as the 256th power of a short series. A call of `exp` would not be vectorised."""
+    y = -(x if x < 40.0 else 40.0) / 256
+    return (1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y * (1 / 720))))))) ** 256

@@ -27,13 +27,15 @@ CURVE_PRICE = 5.0  # nats in all; the search itself finds about this much in pur
 UNIT = np.ones(2)
 
 
-def tune_design(inputs: Array, angles: Array, folds: Array, targets: Array, rank: int = 256, kinds: int = 0) -> Design:
+def tune_design(basis: Basis, inputs: Array, folds: Array, targets: Array, rank: int = 256, kinds: int = 0) -> Design:
     """A design for `targets` (output, row), NaN where missing, from `inputs` (input, row) sorted by fold.
+
+    It adds bumps to the linear `basis`.
 
     Each input has its own length scale while they are few. Too many would fit the folds themselves, so
     then equal runs of inputs share one: `kinds` runs, or as many as the rows can support.
     """
-    design = Design(Basis.linear(inputs, angles), inputs, folds, np.array([0.1, 0.1]))
+    design = Design(basis, inputs, folds, np.array([0.1, 0.1]))
     seen = np.isfinite(targets).mean() if _is_sparse(targets) else 1.0
     rows = scattered(len(folds), int(SEARCH_ROWS / seen))
     sample, some = design.take(rows), targets[:, rows]

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from kbfilter.core.arrays import Array, solve_positive
+from kbfilter.core.arrays import Array, evenly, solve_positive
 from kbfilter.regression.basis import Basis, Regression
 
 FOLDS = 4
 PROBES = 16
+STRETCHES = 20
 OFF = 1e14
 # Multipliers of the (linear, bump) penalties, simplest first: a constant, a line, then ever freer curves.
 PATH = np.array([(OFF, OFF), (1, OFF), *((max(k, 1), k) for k in (300, 30, 5, 1, 0.2, 0.03))])
@@ -102,7 +103,14 @@ class Design:
         losses = np.stack([(targets - held_out) ** 2 @ weights for _, held_out in trials])
         # A curve must earn about two nats over a line, and a line one over a constant.
         handicap = 1 + np.minimum(np.array(options), 2)[:, None] * 3 / max(np.count_nonzero(weights), 10)
-        best = (losses * handicap).argmin(0)
+        costs = losses * handicap
+        if not options[0]:
+            # Slow errors make chance gains large, so a gain over a constant must also exceed its own standard error.
+            cuts = evenly(len(weights), STRETCHES)
+            parts = np.stack([np.add.reduceat((targets - held_out) ** 2 * weights, cuts, 1) for _, held_out in trials])
+            gains = parts[0] - parts
+            costs[gains.sum(2) < gains.std(2) * np.sqrt(len(cuts))] = np.inf
+        best = costs.argmin(0)
         return Solution(
             np.stack([trials[k][0][:, j] for j, k in enumerate(best)], 1),
             np.stack([trials[k][1][j] for j, k in enumerate(best)]),

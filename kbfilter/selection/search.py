@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kbfilter.core.errors import InputError
 from kbfilter.filters.protocol import Forecaster
 from kbfilter.selection import thresholds
 from kbfilter.selection.family import Family
@@ -36,6 +37,8 @@ def search(families: Sequence[Family[Any]], trials: Trials) -> list[Trial]:
         return best
 
     entries = [tried(family, spec) for family in families for spec in family.starts()]
+    if not entries:
+        raise InputError("this rule cannot use the given transition or sensor, or none of the observations varies")
     reach = thresholds.IN_REACH if trials.is_hedged else thresholds.CLOSE
     for family in families:
         own = [k for k, entry in enumerate(entries) if entry.family is family]

@@ -35,6 +35,7 @@ class Trials:
     window: int = 60  # rows per block
     scored: int = 600  # of those, how many get a density
     on_trial: Callable[[str], object] = lambda name: None
+    has_given_motion: bool = False
     is_hedged: bool = False  # see `stack`
     tried: list["Trial"] = field(default_factory=list)
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from kbfilter.selection.families import analogue, decoder, points, published
+from kbfilter.selection.families import analogue, decoder, gaussian, points, published
 from kbfilter.selection.family import Family
 
 FAMILIES: list[type[Family[Any]]] = [
+    gaussian.GaussianFamily,
     points.PointFamily,
     analogue.AnalogueFamily,
     decoder.DecoderFamily,

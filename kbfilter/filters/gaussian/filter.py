@@ -1,0 +1,241 @@
+"""The filter on Gaussian atoms. The package's docstring explains it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, pad_to
+from kbfilter.core.tags import stored
+from kbfilter.embeddings.belief import RESTART, Belief, Rows
+from kbfilter.embeddings.kernels import Kernel, standard_kernel
+from kbfilter.embeddings.mixture import Mixture
+from kbfilter.embeddings.space import Space
+from kbfilter.filters.gaussian import priors, reduction, steps
+from kbfilter.filters.gaussian.backward import Link, choose, scatter
+from kbfilter.filters.recursive import Latest, Reversible
+from kbfilter.models.hidden import MotionErrors, SensorErrors
+from kbfilter.models.moments import MotionMoments, SensorMoments
+from kbfilter.recovery.cloud import Gaussians
+
+MOST_ATOMS = 32
+SPLIT_ROUNDS = 3
+FAR_SHARE = 0.01
+FARTHEST = 1e6
+DRAWS = 2048
+
+Atoms = tuple[Array, Array, Array]  # weights (atom,), means (atom, n), covariances (atom, n, n)
+Evidence = tuple[Array, Array, Array]  # the channels present, (2, channel) values and extra noise, the control
+
+
+@stored("gaussian-atoms")
+@dataclass(slots=True)
+class GaussianAtoms(Belief):
+    covariances: Array = field(kw_only=True)
+    misses: int = field(default=0, kw_only=True)  # how many wild observations have come in a row
+
+    @property
+    def atoms(self) -> Atoms:
+        return self.weights, self.points.T, self.covariances
+
+
+@stored("gaussian-filter")
+@dataclass(frozen=True)
+class GaussianFilter(Reversible[GaussianAtoms]):
+    motion: MotionMoments
+    motion_errors: MotionErrors
+    sensor: SensorMoments
+    sensor_errors: SensorErrors
+    space: Space
+    usual: Mixture  # the training prior of the coordinates that the model sees
+    far: Mixture | None  # where to look for a target that is beyond the training states
+    splits: int  # atoms split only while there are fewer than this
+    power: float = 1.0
+
+    @property
+    def warm_up(self) -> int:
+        return 150 if self._persistence.any() else 25
+
+    @property
+    def cost(self) -> float:
+        channels, width = len(self.sensor.angles), len(self._angles)
+        return 35 + (1 + self.splits / 3) * (3 * self.usual.size + width**2 * (channels + 5) / 3000)
+
+    @property
+    def heeds_extra_noise(self) -> bool:
+        return True
+
+    @property
+    def extrapolates(self) -> bool:
+        return self.sensor.extrapolates
+
+    def without(self, fold: int) -> Self:
+        return replace(self, motion=self.motion.without(fold), sensor=self.sensor.without(fold))
+
+    def first(self, prior: Belief | None) -> GaussianAtoms:
+        if prior is None:
+            return self._belief(self._with_hidden(self.usual), self.sensor_errors.patience)
+        return self._belief(self._with_hidden(priors.users_prior(prior, self.usual, self._angles)), 0)
+
+    def predict(self, belief: GaussianAtoms, control: Array, elapsed: float, row: int) -> GaussianAtoms:
+        means, covariances, _ = self._advance(belief, control, elapsed)
+        return self._belief((belief.weights, means, covariances), belief.misses)
+
+    def prepare(self, rows: Rows) -> Iterator[Evidence]:
+        readings = np.zeros((len(rows), 2, len(self.sensor.angles)))
+        readings[:, 0] = self.sensor.readings(rows.observations)
+        if rows.extra_noise is not None:
+            readings[:, 1] = rows.extra_noise[:, self.sensor.channels]
+        present = (row.nonzero()[0] for row in readings[:, 0] == readings[:, 0])
+        return zip(present, readings, rows.controls, strict=True)
+
+    def update(self, belief: GaussianAtoms, evidence: Evidence) -> tuple[GaussianAtoms, float]:
+        """After more wild observations than training ever saw in a row, fresh atoms compete with the old ones."""
+        if not len(evidence[0]):
+            return belief, 0.0
+        atoms, log_likelihood, wild = self._corrected(belief.atoms, evidence)
+        misses = belief.misses + 1 if wild >= 0.5 else 0
+        if misses > self.sensor_errors.patience:
+            atoms = self._with_restarts(atoms, log_likelihood, evidence)
+        if len(atoms[0]) > 1:
+            atoms = reduction.merge(
+                *atoms, self._angles[: self.usual.size], max(2 * self.splits // 3, self._least_room)
+            )
+        return self._belief(atoms, misses), log_likelihood
+
+    def gather(self, beliefs: Iterable[GaussianAtoms], count: int) -> Gaussians:
+        cloud = Gaussians.gather(list(beliefs), self.space.size)
+        cloud.density.covariances[:] += self._least_covariance
+        return cloud
+
+    def expect(self, belief: GaussianAtoms, control: Array, rng: np.random.Generator) -> Belief:
+        errors, seen = self.sensor_errors, self.usual.size
+        chosen = choose(np.repeat(belief.weights[:, None], DRAWS, 1), rng)
+        states = scatter(belief.points.T[chosen], belief.covariances, chosen, rng).T
+        centres, spreads = self.sensor(np.ascontiguousarray(states[:seen]), control)
+        components = [shape[choose(np.repeat(shape[:, :1], DRAWS, 1), rng)] for shape in errors.shapes]
+        fresh = np.array([rng.normal(own[:, 1], np.sqrt(own[:, 2])) for own in components])
+        readings = np.full((self.sensor.bank.size, DRAWS), np.nan)
+        hidden = states[len(states) - len(errors.persistence) :]
+        readings[self.sensor.channels] = centres + spreads * (errors.loadings @ hidden + fresh)
+        return Belief.even(readings)
+
+    def backward(
+        self, before: GaussianAtoms, predicted: GaussianAtoms, later: GaussianAtoms, control: Array, elapsed: float
+    ) -> GaussianAtoms:
+        return self._belief(self._link(before, control, elapsed).smoothed(later), 0)
+
+    def sample_paths(self, state: Latest[GaussianAtoms], rows: Rows, count: int, rng: np.random.Generator) -> Array:
+        return self._paths(state, rows, count, rng)
+
+    def most_probable_path(self, state: Latest[GaussianAtoms], rows: Rows) -> Array:
+        """Back from the heaviest last atom, by the likeliest step each time. With one atom that is exact."""
+        return self._paths(state, rows, 1, None)[:, 0]
+
+    def _paths(self, state: Latest[GaussianAtoms], rows: Rows, count: int, rng: np.random.Generator | None) -> Array:
+        filtered, points = [step.filtered for step in self.steps(state, rows)], np.zeros(0)
+        paths = np.empty((len(rows), count, self.space.size))
+        for t, belief in reversed(list(enumerate(filtered))):
+            if t + 1 == len(rows) or rows.elapsed[t + 1] == np.inf:
+                chosen = choose(np.repeat(belief.weights[:, None], count, 1), rng)
+                points = scatter(belief.points.T[chosen], belief.covariances, chosen, rng)
+            else:
+                points = self._link(belief, rows.controls[t + 1], rows.elapsed[t + 1]).earlier(points, rng)
+            paths[t] = points[:, : self.space.size]
+        return self.space.fold(paths)
+
+    def _advance(self, belief: GaussianAtoms, control: Array, elapsed: float) -> tuple[Array, Array, Array]:
+        (_, means, covariances), errors = belief.atoms, self.motion_errors
+        points, roots = steps.sigma_points(means, covariances, self.usual.size)
+        linear = steps.linearise(*self.motion(points, control, elapsed), roots, *self._velocities)
+        # Over part of a step, fresh noise adds its share of the variance.
+        noise = errors.covariance if elapsed == 1 or self.motion.is_timed else errors.covariance / elapsed
+        carried = self._whole_step if elapsed == 1 else self._carried(elapsed)
+        return steps.advance(means, covariances, linear, errors.loadings, errors.mean, noise, *carried)
+
+    def _corrected(self, atoms: Atoms, evidence: Evidence) -> tuple[Atoms, float, float]:
+        (channels, readings, control), sensor, errors = evidence, self.sensor, self.sensor_errors
+        for rounds_left in range(SPLIT_ROUNDS, -1, -1):
+            points, roots = steps.sigma_points(atoms[1], atoms[2], self.usual.size)
+            linear = steps.linearise(*sensor(points, control), roots, channels, sensor.angles)
+            count = len(atoms[0])
+            if rounds_left and count + 2 <= self.splits:
+                atoms = reduction.split(*atoms, roots, linear, self.splits)
+            if len(atoms[0]) == count:
+                break
+        given = linear, channels, readings, sensor.angles, errors.loadings, errors.shapes, self.power
+        weights, means, covariances, log_likelihood, wild = steps.correct(*atoms, *given)
+        return (weights, means, covariances), log_likelihood, wild
+
+    def _with_restarts(self, atoms: Atoms, log_likelihood: float, evidence: Evidence) -> Atoms:
+        options = [(atoms, log_likelihood)]
+        for prior, share in ((self.usual, RESTART), (self.far, RESTART * FAR_SHARE)):
+            if prior is not None:
+                fresh, fit, wild = self._corrected(self._with_hidden(prior), evidence)
+                is_found = fresh[2].diagonal(0, 1, 2).max() < priors.FAR / 1e3
+                options += [(fresh, fit + np.log(share))] if is_found and wild < 0.5 else []
+        shares = np.exp([fit - max(fit for _, fit in options) for _, fit in options])
+        scaled = [(own[0] * share, *own[1:]) for (own, _), share in zip(options, shares / shares.sum(), strict=True)]
+        weights, means, covariances = map(np.concatenate, zip(*scaled, strict=True))
+        return weights, means, covariances
+
+    def _link(self, before: GaussianAtoms, control: Array, elapsed: float) -> Link:
+        means, covariances, with_velocity = self._advance(before, control, elapsed)
+        kept, gains = self._carried(elapsed)
+        cross = kept[:, None] * before.covariances
+        cross[:, : len(gains)] += gains[:, None] * with_velocity[:, np.arange(len(gains)) % self.space.size]
+        return Link.of(before, means, covariances, cross, self._angles)
+
+    def _belief(self, atoms: Atoms, misses: int) -> GaussianAtoms:
+        weights, means, covariances = atoms
+        reduction.confine(means, covariances, *self._limits)
+        return GaussianAtoms(means.T, weights, self._kernel, covariances=covariances, misses=misses)
+
+    def _with_hidden(self, prior: Mixture) -> Atoms:
+        used, width = prior.weights[0] > 0, len(self._angles)
+        covariances = np.tile(np.eye(width), (used.sum(), 1, 1))
+        covariances[:, : prior.size, : prior.size] = prior.covariances[0, used]
+        return prior.weights[0, used].astype(float), pad_to(prior.means[0, used], width, 1, 0.0), covariances
+
+    def _carried(self, elapsed: float) -> tuple[Array, Array]:
+        """How much of each coordinate is kept, and how much of the velocity each visible one gains."""
+        size, rates = self.space.size, np.array(self.motion.memory)
+        kept = np.repeat((1 - rates) ** (1 if self.motion.is_timed else elapsed), size)
+        return np.r_[np.ones(size), kept, self._persistence**elapsed], np.r_[np.full(size, elapsed), 1 - kept]
+
+    @cached_property
+    def _whole_step(self) -> tuple[Array, Array]:
+        return self._carried(1.0)
+
+    @cached_property
+    def _persistence(self) -> Array:
+        return np.asarray(np.r_[self.motion_errors.persistence, self.sensor_errors.persistence])
+
+    @cached_property
+    def _angles(self) -> Array:
+        return pad_to(self.space.angles, self.usual.size + len(self._persistence), 0, False)
+
+    @cached_property
+    def _velocities(self) -> tuple[Array, Array]:
+        return np.arange(self.space.size), self.space.angles
+
+    @cached_property
+    def _least_room(self) -> int:
+        """Atoms that cannot split are only the prior's, and keep their number until they agree."""
+        return 4 if self.splits else MOST_ATOMS
+
+    @cached_property
+    def _limits(self) -> tuple[Array, Array, Array]:
+        space = self.space
+        return space.low.clip(-FARTHEST), space.high.clip(max=FARTHEST), np.where(space.angles, 1.5, FARTHEST) ** 2
+
+    @cached_property
+    def _least_covariance(self) -> Array:
+        return np.asarray(self.motion_errors.jitter + 1e-14 * np.eye(self.space.size))
+
+    @cached_property
+    def _kernel(self) -> Kernel:
+        """As wide as the finest atoms of the prior."""
+        return standard_kernel(self.usual.detail[0, : self.space.size], self.space.angles)

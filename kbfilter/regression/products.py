@@ -1,0 +1,170 @@
+"""Sparse products of up to three inputs, which is how rotation, odometry, ranges and most physics look.
+
+Unlike bumps, they can hold beyond the training data. Only a term that looks like a law is allowed to: it is far
+above its standard error, and the laws together leave little else to explain. The other terms are local, and stay at
+their value on the edge of the training range.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from kbfilter.core.arrays import Array, evenly
+from kbfilter.core.compiled import compiled
+from kbfilter.core.tags import stored
+from kbfilter.regression import sparse
+from kbfilter.regression.basis import Basis
+
+SEARCH_ROWS = 4000
+LAW = 10.0  # standard errors
+REMAINDER = 0.1  # the most that local terms and bumps may explain, as a share of what the laws do
+FARTHEST = 30.0  # spreads; a product's factors stop here, so that motion cannot overflow through a gap
+
+
+class Units(NamedTuple):
+    """What the user's own units suggest about each output."""
+
+    slopes: Array  # (output, input): what the slope would be if the output were that input; NaN for no such thing
+    zeros: Array  # (output,) where the user's 0 lies; NaN for none
+
+    @classmethod
+    def unknown(cls, outputs: int, inputs: int) -> "Units":
+        return cls(np.full((outputs, inputs), np.nan), np.full(outputs, np.nan))
+
+
+@stored("products")
+@dataclass(frozen=True)
+class Products:
+    basis: Basis  # standardises the inputs, and knows their training range
+    outputs: Array  # (term,)
+    factors: Array  # (term, 3) places in (1, z)
+    coefficients: Array  # (term,)
+    is_law: Array  # (term,)
+    zeros: Array  # (output,) where it is not NaN, the terms add up to the squared distance from this
+    most_variance: Array  # (output,) the most that local terms are unsure by
+
+    @classmethod
+    def fit(cls, basis: Basis, inputs: Array, targets: Array, units: Units) -> "Products":
+        """`targets` is (output, row) in time order, NaN where missing."""
+        table = np.r_[np.ones((1, inputs.shape[1])), basis.standardise(inputs)]
+        slopes = units.slopes * basis.scale[: len(inputs)]
+        found = [_fit_one(table, *each) for each in zip(targets, slopes, units.zeros, strict=True)]
+        fits, zeros = [fit for fit, _ in found], np.array([zero for _, zero in found])
+        outputs = np.repeat(np.arange(len(fits)), [len(fit.terms) for fit in fits])
+        factors, coefficients, errors = (np.concatenate(column) for column in zip(*fits, strict=True))
+        # A squared distance is one law, though its centring may leave some terms small.
+        is_law = (abs(coefficients) > LAW * errors) | (np.isfinite(zeros)[outputs] & ~factors[:, 0].astype(bool))
+        return cls(basis, outputs, factors, coefficients, is_law, zeros, np.zeros(len(fits)))
+
+    def __call__(self, inputs: Array) -> tuple[Array, Array]:
+        """The values (output, point), and the variance that extrapolating adds to them."""
+        basis = self.basis
+        terms = self.outputs, self.factors, self.coefficients, self.is_law
+        return _sum(basis.standardise(inputs), basis.range, *terms, self.zeros, self.most_variance)
+
+    def settled(self, inputs: Array, fitted: Array) -> tuple["Products", Array]:
+        """Keep the laws only of outputs whose whole `fitted` values they nearly explain. Also returns their values."""
+        is_kept = self.is_law | ~self.factors.any(1)
+        laws = replace(self, coefficients=self.coefficients * is_kept)(inputs)[0]
+        laws[np.isnan(fitted)] = np.nan
+        rest = np.ma.masked_invalid(fitted - laws).var(1).filled(0.0)
+        holds = rest <= REMAINDER * np.ma.masked_invalid(laws).var(1).filled(0.0)
+        most = 9 * np.where(holds, rest, np.ma.masked_invalid(fitted).var(1).filled(0.0))
+        return replace(self, is_law=self.is_law & holds[self.outputs], most_variance=most), laws * holds[:, None]
+
+    @property
+    def linear_inputs(self) -> Array:
+        """(output, lifted input): whether the output follows the input by a linear law."""
+        linear = self.is_law & ~self.factors[:, 1].astype(bool) & np.isnan(self.zeros)[self.outputs]
+        table = np.zeros((len(self.zeros), 1 + len(self.basis.shift)), bool)
+        table[self.outputs[linear], self.factors[linear, 2]] = True
+        return table[:, 1:]
+
+
+def _fit_one(table: Array, target: Array, slopes: Array, zero: float) -> tuple[sparse.Fit, float]:
+    """The terms of the target or, where that is simpler, of its square. Returns the zero of that square, or NaN."""
+    seen = np.flatnonzero(np.isfinite(target))
+    seen = seen[evenly(len(seen), SEARCH_ROWS)]
+    table, target, even = table[:, seen], target[seen], np.ones(len(seen))
+    if not len(seen):
+        return sparse.Fit([sparse.CONSTANT], np.zeros(1), np.ones(1)), math.nan
+    plain = sparse.stepwise(table, target, even)
+    if any(term[1] for term in plain.terms) and np.quantile(target, 0.01) > zero:
+        distance = target - zero
+        squared = sparse.stepwise(table, distance**2, 1 / (distance**2 + 0.1 * np.mean(distance**2)))
+        fitted = [fit.coefficients @ sparse.evaluate(table, fit.terms) for fit in (plain, squared)]
+        misses = abs(target - fitted[0]), abs(distance - np.sqrt(fitted[1].clip(0)))
+        costs = [len(seen) * np.log(miss.mean() + 1e-12) for miss in misses]
+        if costs[1] + len(squared.terms) * 4 < costs[0] + (len(plain.terms) - 1) * 4:
+            return squared, zero
+    return _with_exact_slope(plain, table, target, slopes), math.nan
+
+
+def _with_exact_slope(fit: sparse.Fit, table: Array, target: Array, slopes: Array) -> sparse.Fit:
+    """Many sensors read a coordinate itself, perhaps in other decimal units. A slope that cannot be told from that
+    is taken to be exactly that, as its small error would grow without limit far from the training states."""
+    for term, found, error in zip(*fit, strict=True):
+        if term[1] or not 0 < term[2] <= len(slopes) or not abs(found) > LAW * error:
+            continue
+        ratio = found / slopes[term[2] - 1]
+        exact = found / abs(ratio) * 10 ** np.round(np.log10(abs(ratio)))
+        if abs(found - exact) < sparse.SIGNIFICANT * error:
+            rest = sparse.stepwise(table, target - exact * table[term[2]], np.ones(len(target)), banned=term[2])
+            return sparse.Fit([*rest.terms, term], np.r_[rest.coefficients, exact], np.r_[rest.errors, 0])
+    return fit
+
+
+def winding_numbers(inputs: Array, input_angles: Array, targets: Array, angles: Array) -> Array:
+    """(output, input): how many turns an angle makes as an input angle makes one, which is −1, 0 or 1.
+
+    A compass follows the heading, and a bearing runs against it. The rest of it should then agree between rows
+    whose other inputs are alike.
+    """
+    windings = np.zeros((len(targets), len(inputs)))
+    for j in np.flatnonzero(angles) if input_angles.any() else ():
+        seen = np.flatnonzero(np.isfinite(targets[j]))
+        seen = seen[evenly(len(seen), 400)]
+        places = np.c_[inputs[~input_angles][:, seen].T, np.zeros(len(seen))]
+        near = seen[KDTree(places).query(places, np.arange(1, 2 + len(seen) // 8))[1]]
+        turned = targets[j, near] - targets[j, seen, None]
+        for k in np.flatnonzero(input_angles):
+            along = inputs[k, near] - inputs[k, seen, None]
+            windings[j, k] = max((0, 1, -1), key=lambda turns: np.cos(turned - turns * along).mean())
+            turned = turned - windings[j, k] * along
+    return windings
+
+
+@compiled
+def _sum(
+    z: Array, ends: Array, outputs: Array, factors: Array, coefficients: Array, is_law: Array, zeros: Array, most: Array
+) -> tuple[Array, Array]:
+    size, count = z.shape
+    values, variances = np.zeros((len(zeros), count)), np.zeros((len(zeros), count))
+    free, far, held = np.ones(size + 1), np.ones(size + 1), np.ones(size + 1)
+    local, power = np.empty(len(zeros)), np.empty(len(zeros))
+    for n in range(count):
+        for i in range(size):
+            free[i + 1] = z[i, n]
+            far[i + 1] = min(max(z[i, n], -FARTHEST), FARTHEST)
+            held[i + 1] = min(max(z[i, n], ends[0, i]), ends[1, i])
+        for j in range(len(zeros)):
+            local[j] = power[j] = 0.0
+        for k in range(len(outputs)):
+            j, a, b, c = outputs[k], factors[k, 0], factors[k, 1], factors[k, 2]
+            inside = coefficients[k] * held[a] * held[b] * held[c]
+            beyond = coefficients[k] * (far[a] * far[b] * far[c] if b else free[c])
+            values[j, n] += beyond if is_law[k] else inside
+            if not is_law[k]:
+                local[j] += beyond - inside
+            elif b and (a == b or b == c):  # a power may only be the start of some curve's series
+                power[j] += beyond - inside
+        for j in range(len(zeros)):
+            if math.isnan(zeros[j]):
+                variances[j, n] = min(local[j] ** 2, most[j]) + power[j] ** 2 / 4
+            else:
+                values[j, n] = zeros[j] + math.sqrt(max(values[j, n], 0.0))
+                variances[j, n] = min(local[j] ** 2, most[j])
+    return values, variances

@@ -1,0 +1,115 @@
+"""Candidates on Gaussian atoms, with or without memory and hidden errors."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, pad_to
+from kbfilter.embeddings.mixture import Mixture
+from kbfilter.embeddings.space import wrap_where
+from kbfilter.filters.gaussian import priors
+from kbfilter.filters.gaussian.filter import GaussianFilter
+from kbfilter.models.examples import Examples
+from kbfilter.models.given import GivenMotion, GivenSensor
+from kbfilter.models.hidden import MotionErrors, SensorErrors
+from kbfilter.models.moments import HasMoments, SensorMoments
+from kbfilter.models.motion import LearnedMotion
+from kbfilter.regression.trend import MOST_ROWS
+from kbfilter.selection.family import Family, beside
+from kbfilter.selection.parts import NO_MEMORY, POWERS, Memory, Parts
+
+SPLITS = (0, 9, 27)
+
+
+@dataclass(frozen=True)
+class GaussianSpec:
+    memory: Memory = NO_MEMORY
+    hidden: bool = False
+    splits: int = 0
+    power: float = 1.0
+
+    def __str__(self) -> str:
+        atoms = f"gaussian, splitting up to {self.splits}" if self.splits else "gaussian"
+        return f"{atoms}{self.memory}" + ", hidden errors" * self.hidden + f", power {self.power:g}" * (self.power != 1)
+
+
+class GaussianFamily(Family[GaussianSpec]):
+    rules = ("auto", "residual", "gaussian")
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._unsplit = cache(self._fit)
+
+    def starts(self) -> list[GaussianSpec]:
+        parts, settings = self.parts, self.settings
+        motion, sensors = parts.motion(), parts.sensor().parts
+        is_given_whole = [
+            part.covariance is not None for part in (motion, *sensors) if isinstance(part, GivenMotion | GivenSensor)
+        ]
+        if not (sensors and all(isinstance(part, HasMoments) for part in sensors) and all(is_given_whole)):
+            return []
+        if settings.atoms and settings.rule != "gaussian":
+            return []  # the user is asking for so many point atoms
+        first = GaussianSpec(Memory(settings.memory or ()), parts.tests.any, self._splits[1], settings.power or 1.0)
+        return list(dict.fromkeys([first, replace(first, memory=parts.memory) if parts.tests.any else first]))
+
+    def build(self, spec: GaussianSpec) -> GaussianFilter:
+        return replace(self._unsplit(spec.memory, spec.hidden), splits=spec.splits, power=spec.power)
+
+    def neighbours(self, spec: GaussianSpec) -> list[GaussianSpec | None]:
+        moves = [
+            None if splits is None else replace(spec, splits=splits) for splits in beside(spec.splits, self._splits)
+        ]
+        if not self.parts.tests.any:
+            return moves
+        powers = [None] if self.settings.power else beside(spec.power, POWERS)[:1]
+        return [replace(spec, hidden=False), *(replace(spec, power=p) if p else None for p in powers), *moves]
+
+    @property
+    def _splits(self) -> tuple[int, ...]:
+        return (self.settings.atoms,) * 2 if self.settings.atoms else SPLITS
+
+    def _fit(self, memory: Memory, hidden: bool) -> GaussianFilter:
+        examples, moving = self.parts.widened(memory), self.parts.widened(Memory(memory.rates))
+        motion, bank = self.parts.motion(memory), self.parts.sensor(memory)
+        sensor = SensorMoments(bank, examples.observation_angles, memory.controls)
+        assert isinstance(motion, LearnedMotion | GivenMotion)
+        if isinstance(motion, GivenMotion):
+            assert motion.covariance is not None
+            motion_errors = MotionErrors.white(np.zeros(examples.space.size), motion.covariance)
+        elif hidden:
+            residuals = motion.residuals(moving, moving.driven_arrivals()[-MOST_ROWS:]).T
+            motion_errors = MotionErrors.fit(residuals, motion.step_spread[: examples.space.size])
+        else:
+            motion_errors = MotionErrors.white(motion.noise.shape.mean()[0], motion.noise.shape.covariance()[0])
+        if isinstance(given := bank.parts[0], GivenSensor):
+            assert given.covariance is not None
+            sensor_errors = SensorErrors.gaussian(given.covariance)
+        else:
+            sensor_errors = SensorErrors.fit(_held_out_residuals(sensor, examples), hidden)
+        states, angles = moving.states[moving.known], moving.state_angles
+        usual = priors.training_prior(states, angles)
+        far = _far_prior(sensor, states, angles, examples)
+        return GaussianFilter(motion, motion_errors, sensor, sensor_errors, examples.space, usual, far, 0)
+
+
+def _held_out_residuals(sensor: SensorMoments, examples: Examples) -> Array:
+    """(channel, row) in time order, in units of the local spread."""
+    rows = examples.known[-MOST_ROWS:]
+    residuals = np.ascontiguousarray(sensor.readings(examples.rows.observations[rows]).T, float)
+    for fold in np.unique(examples.folds[rows]):
+        held = examples.folds[rows] == fold
+        centres, spreads = sensor.without(fold).moments(examples.states[rows[held]].T)
+        residuals[:, held] = wrap_where(sensor.angles[:, None], residuals[:, held] - centres) / spreads
+    return residuals
+
+
+def _far_prior(sensor: SensorMoments, states: Array, angles: Array, examples: Examples) -> Mixture | None:
+    """For the coordinates that some channel still follows in a straight line, a hundred spreads away."""
+    size, middle = examples.space.size, np.nanmean(examples.states, 0)[:, None]
+    moves = 100 * np.eye(len(middle), size)
+    (here, _), (ahead, spread), (behind, _) = (sensor.moments(middle + way * moves) for way in (0, 1, -1))
+    is_straight = (abs(ahead + behind - 2 * here) < 0.1 * abs(ahead - behind)) & (abs(ahead - here) > 100 * spread)
+    is_free = is_straight.any(0) & ~examples.space.is_folded
+    return priors.far_prior(states, angles, pad_to(is_free, len(angles), 0, False)) if is_free.any() else None
