@@ -63,6 +63,7 @@ def learn(
         kernel=recipe.kernel,
         state_kernel=recipe.state_kernel,
         season=recipe.season,
+        calendar=schema.clock.seasons,
         seed=seed,
     )
     states, observations = schema.states.space, schema.observations.space

@@ -1,84 +1,96 @@
-"""Fit a series with no true states, averaging motions that look back by different numbers of lags."""
+"""Fit a series with no true states: a structural filter, mixed with a nonlinear motion on its lags where that pays.
 
-import math
-from dataclasses import replace
-from typing import cast
+The search for that motion is costly, so it is made only if a quick regression finds that the structural
+filter's surprises could have been foreseen.
+"""
+
+from typing import Any, cast
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
-from kbfilter.filters.ensemble import Ensemble
+from kbfilter.core.arrays import Array, evenly, scattered, solve_positive
+from kbfilter.filters.ensemble import Ensemble, Monitor
 from kbfilter.filters.points.particles import Particles
-from kbfilter.filters.series.reveal import RevealUpdate
-from kbfilter.filters.weighted import WeightedFilter
+from kbfilter.filters.protocol import Filter
+from kbfilter.filters.series.structural import StructuralFilter
 from kbfilter.models.examples import Examples
-from kbfilter.models.lags import LagMotion, with_lags
-from kbfilter.models.motion import LearnedMotion
-from kbfilter.recovery.estimate import AS_IS
-from kbfilter.regression.noise import NoiseDraws
-from kbfilter.regression.trend import Trend
-from kbfilter.selection.families.series_horizon import calibrated
+from kbfilter.recovery.estimate import AS_IS, WIDTHS, Widening
+from kbfilter.selection.families.series_horizon import lag_share
+from kbfilter.selection.families.series_lags import fit_lags
+from kbfilter.selection.families.series_structure import fit_structural
 from kbfilter.selection.mixing import Candidate, assemble
 from kbfilter.selection.settings import Settings
 from kbfilter.selection.trials import Trials
 
-LAGS = (1, 2, 3, 5, 8, 13, 25)
-MOST_INPUTS = 32
-PATIENCE = 3
-RANK = 400
-MOST_AVERAGED = 4
-WORTHWHILE = 0.005  # nats a row
+LEAST_ROWS, MOST_ROWS = 60, 3000  # for the quick regression
+QUICK_LAGS, BUMPS, RIDGES, FOLDS = (1, 2, 4), 48, (0.03, 3.0), 5
+LEAST_GAIN, LEAST_NATS = 0.025, 8.0  # that it must gain on each held-out row, and on all
 
 
 def fit_series(trials: Trials, settings: Settings) -> tuple[Ensemble, tuple[Candidate, ...]]:
-    """Each candidate's score is its held-out log density one step ahead."""
+    """Each candidate's score is its log density one step ahead."""
     examples, space = trials.examples, trials.examples.space
-    motions = _ranked_motions(trials)
-    chosen, motion = _committee(motions, examples)
-    lagged = with_lags(examples, max(chosen))
-    # Each lag's length scale was tuned on the very rows that measure the noise, which tells on a short series.
-    motion = replace(motion, noise=NoiseDraws(motion.noise.shape.widened(1 + 2 * max(chosen) / len(examples.arrivals))))
-    states = np.pad(lagged.states[lagged.known], ((0, 0), (0, space.size)))
-    atoms = Particles.around(states, LagMotion(motion), space, settings.atoms or 512, settings.seed)
-    atoms = calibrated(replace(atoms, restart=0.0), lagged)
-    member = WeightedFilter(atoms, RevealUpdate(space, examples.observation_space), space)
-    record = (
-        Candidate(
-            f"series, {lags} lags", np.nan, space.log_volume - motions[lags].score, (lags in chosen) / len(chosen)
-        )
-        for lags in sorted(motions)
+    members: dict[str, tuple[Filter[Any], float]] = {}
+    share = float(space.has_angles)  # of the lag motion; the structural filter knows no angles
+    if not space.has_angles:
+        trials.on_trial("structural")
+        structural, score = fit_structural(examples, settings)
+        members[_name(structural)] = structural, score
+    if space.has_angles or _is_foreseeable(structural, examples):
+        nonlinear, lagged, score = fit_lags(trials, settings)
+        share = share or lag_share(cast(Particles, nonlinear.transition), lagged, structural)
+        members[f"nonlinear, {1 + len(lagged.memory)} lags"] = nonlinear, score
+    shares = np.array([1 - share, share][space.has_angles :][: len(members)])
+    record = tuple(
+        Candidate(name, np.nan, space.log_volume - score, float(own))
+        for (name, (_, score)), own in zip(members.items(), shares, strict=True)
     )
-    return assemble([trials.run("series", member)], AS_IS[None]), tuple(record)
+    if share == 1:
+        return assemble([trials.run("series", nonlinear)], AS_IS[None]), record
+    kept = [k for k in np.argsort(-shares, kind="stable") if shares[k]]
+    filters = tuple(list(members.values())[k][0] for k in kept)
+    rows = examples.rows[:MOST_ROWS]
+    log_likelihood = filters[0].run(filters[0].start(None), rows)[0].log_likelihood
+    usual = Monitor.fit(log_likelihood, np.isfinite(rows.observations).sum(1))
+    monitor = Monitor(usual.usual, usual.spread, np.inf)  # a level follows its readings, so it is never lost
+    widening, log_scales = Widening(WIDTHS, np.tile(AS_IS, (len(kept), 1))), np.log(examples.observation_space.scale)
+    return Ensemble(filters, shares[kept], widening, space, trials.region, monitor, log_scales), record
 
 
-def _ranked_motions(trials: Trials) -> dict[int, LearnedMotion]:
-    """One motion for each number of lags, best first."""
-    examples, size = trials.examples, trials.examples.space.size
-    motions: dict[int, LearnedMotion] = {}
-
-    def loss(lags: int) -> float:
-        return math.log(lags) * 0.005 + 2 * lags * size**2 / len(examples.arrivals) - motions[lags].score
-
-    for tried, lags in enumerate(LAGS):
-        lagged = with_lags(examples, lags)
-        if tried and (lags * size > MOST_INPUTS or len(lagged.arrivals) < max(10 * lags, len(examples.arrivals) / 4)):
-            break
-        trials.on_trial(f"series, {lags} lags")
-        motions[lags] = LearnedMotion.fit(lagged, RANK)
-        if tried - LAGS.index(min(motions, key=loss)) > PATIENCE:
-            break
-    return {lags: motions[lags] for lags in sorted(motions, key=loss)}
+def _name(structural: StructuralFilter) -> str:
+    periods = np.unique(np.concatenate([channel.periods for channel in structural.channels]))
+    return ", ".join(["structural", *(f"season {period:g}" for period in periods)])
 
 
-def _committee(motions: dict[int, LearnedMotion], examples: Examples) -> tuple[list[int], LearnedMotion]:
-    """Add the runners-up to the best motion wherever their average pays for its extra time."""
+def _is_foreseeable(structural: StructuralFilter, examples: Examples) -> bool:
+    """Whether lines and bumps on the last few rows of any channel, and on the controls, predict some surprises."""
+    rows = examples.rows[-MOST_ROWS:]
+    surprises = np.transpose([one.surprises for one in structural.passes(structural.start(None), rows)[0]])
+    values, runs = structural.readings(rows), np.isinf(rows.elapsed).cumsum()
+    for lags in QUICK_LAGS:
+        past = [np.roll(values, lag, 0) for lag in range(1, lags + 1)]
+        inputs = np.c_[np.hstack([past[0], *np.diff(past, axis=0)]), rows.controls]
+        is_usable = np.isfinite(np.c_[inputs, surprises]).all(1) & (np.roll(runs, lags) == runs)
+        is_usable[:lags] = False
+        if (count := is_usable.sum()) < LEAST_ROWS:
+            return False
+        gains = _held_out_gains(inputs[is_usable], surprises[is_usable].clip(-4, 4))
+        if gains.max() > max(LEAST_GAIN, LEAST_NATS / count):
+            return True
+    return False
 
-    def average(chosen: list[int]) -> LearnedMotion:
-        trends = {lags * examples.space.size: cast(Trend, motions[lags].trend) for lags in chosen}
-        return LearnedMotion.averaging(trends, with_lags(examples, max(chosen)))
 
-    chosen, runners_up = list(motions)[:1], list(motions)[1:MOST_AVERAGED]
-    best = motions[chosen[0]]
-    for lags in runners_up:
-        if (wider := average([*chosen, lags])).score > best.score + WORTHWHILE:
-            chosen, best = [*chosen, lags], wider
-    return chosen, best
+def _held_out_gains(inputs: Array, targets: Array) -> Array:
+    """Nats a row (ridge, target) that ridge regression gains on a constant, over blocks of time."""
+    inputs, targets = (inputs - inputs.mean(0)) / (inputs.std(0) + 1e-12), targets - targets.mean(0)
+    distances = cdist(inputs, inputs[scattered(len(inputs), BUMPS)], "sqeuclidean") / inputs.shape[1]
+    features = np.c_[np.ones(len(inputs)), inputs, np.exp(-distances)]
+    gram, products = features.T @ features, features.T @ targets
+    squares = np.zeros((len(RIDGES), targets.shape[1]))
+    for held in np.split(np.arange(len(inputs)), evenly(len(inputs), FOLDS)[1:]):
+        own = features[held]
+        for k, ridge in enumerate(RIDGES):
+            weights = solve_positive(gram - own.T @ own + ridge * np.eye(len(gram)), products - own.T @ targets[held])
+            squares[k] += ((targets[held] - own @ weights) ** 2).sum(0)
+    return np.asarray(0.5 * np.log(((targets**2).sum(0) + 1e-12) / (squares + 1e-12)))

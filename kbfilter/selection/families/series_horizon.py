@@ -1,13 +1,15 @@
-"""Make a series' forecasts as wide as their errors are, many steps ahead and on held-out rows."""
+"""Held-out forecasts of a series, many steps ahead, which set the lag motion's width and its share of the mix."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 from scipy.special import ndtri
 
-from kbfilter.core.arrays import Array, evenly
+from kbfilter.core.arrays import Array, evenly, scattered, systematic_indices
 from kbfilter.embeddings.belief import Belief
 from kbfilter.filters.points.particles import Particles
+from kbfilter.filters.series.structural import StructuralFilter
 from kbfilter.models.examples import Examples
 from kbfilter.models.lags import LagMotion
 from kbfilter.selection.stacking import standard_error
@@ -22,11 +24,8 @@ def calibrated(atoms: Particles, lagged: Examples) -> Particles:
     """Step the motion's `carry_over` away from 1 while the forecasts are clearly off, and that brings them closer."""
     motion, best = atoms.motion, atoms
     assert isinstance(motion, LagMotion)
-    later = lagged.arrivals
-    origins = later[: -HORIZON + 1][later[HORIZON - 1 :] - later[: -HORIZON + 1] == HORIZON - 1] - 1
-    if len(origins) < 4 * HORIZON:
+    if len(origins := _origins(lagged, HORIZON)) < HORIZON:
         return atoms
-    origins = origins[evenly(len(origins), min(FORECASTS, len(origins) // 4))]
     excess = _excess(atoms, lagged, origins)
     for carry_over in LESS if excess.mean() < 0 else MORE:
         if abs(excess.mean()) < standard_error(excess):
@@ -39,16 +38,59 @@ def calibrated(atoms: Particles, lagged: Examples) -> Particles:
     return best
 
 
+def lag_share(atoms: Particles, lagged: Examples, structural: StructuralFilter) -> float:
+    """The share in a mix with the structural filter that gives the least CRPS, with every horizon counting alike.
+
+    For draws X from one, Z from the other and the truth y, the CRPS of the mix is quadratic in the share, with
+    terms E|X − y|, E|X − X'|, E|X − Z| and so on.
+    """
+    horizons = (horizon for horizon in (HORIZON, HORIZON // 4, 1) if len(_origins(lagged, horizon)) >= HORIZON)
+    if not (horizon := next(horizons, 0)):
+        return 0.0
+    origins, rows, size = _origins(lagged, horizon), lagged.rows, lagged.space.size
+    own = _errors(atoms, lagged, origins, horizon)
+    other, state = np.empty(own.shape), structural.start(None)
+    for k, (first, end) in enumerate(pairwise([0, *(origins + 1)])):
+        state, ahead = structural.passes(state, rows[first:end])[1], rows[end : end + horizon]
+        points = structural.run(state, replace(ahead, observations=np.nan * ahead.observations))[0].cloud.atoms()[0]
+        other[k] = points[..., scattered(points.shape[2], ATOMS)] - lagged.states[end : end + horizon, :size, None]
+    within, between, without = _distance(own, own), _distance(own, other), _distance(other, other)
+    shares = np.linspace(0, 1, 11)[:, None, None]
+    losses = shares * abs(own).mean((0, 3)) + (1 - shares) * abs(other).mean((0, 3))
+    losses -= (shares**2 * within + (1 - shares) ** 2 * without) / 2 + shares * (1 - shares) * between
+    return float(shares.flat[np.log(losses.clip(1e-30)).mean((1, 2)).argmin()])
+
+
+def _distance(first: Array, second: Array) -> Array:
+    """E|X − Z| (step, coordinate), over origins and several pairings of the atoms."""
+    pairings = np.random.default_rng(0).integers(ATOMS, size=(8, ATOMS))
+    return np.asarray(np.mean([abs(first - second[..., pairing]).mean((0, 3)) for pairing in pairings], 0))
+
+
+def _origins(lagged: Examples, horizon: int) -> Array:
+    """Some rows that are known, with their lags, as are the `horizon` rows after them."""
+    later = lagged.arrivals
+    ends = later[horizon - 1 :]
+    origins = ends[ends - later[: len(ends)] == horizon - 1] - horizon
+    return np.asarray(origins[evenly(len(origins), min(FORECASTS, len(origins) // 4))])
+
+
 def _excess(atoms: Particles, lagged: Examples, origins: Array) -> Array:
     """For the forecast from each origin, how much further out the truth lies than it should. Below 0 is too wide."""
+    below = (_errors(atoms, lagged, origins, HORIZON) < 0).mean(3)
+    return np.asarray((ndtri(below[:, 1:].clip(TAIL, 1 - TAIL)) ** 2).mean((1, 2)) - CALIBRATED)
+
+
+def _errors(atoms: Particles, lagged: Examples, origins: Array, horizon: int) -> Array:
+    """Equally weighted draws (origin, step, coordinate, atom) less the truth, each by a motion that has not seen it."""
     rows, space, folds = lagged.rows, lagged.space, lagged.folds
     held_out = {fold: replace(atoms, count=ATOMS).without(fold) for fold in np.unique(folds[origins])}
-    below = np.empty((len(origins), HORIZON, space.size))
-    for origin, places in zip(origins.tolist(), below, strict=True):
+    errors = np.empty((len(origins), horizon, space.size, ATOMS))
+    for origin, own in zip(origins.tolist(), errors, strict=True):
         transition = held_out[folds[origin]]
         belief = transition.start(Belief.even(lagged.states[origin, :, None]))
-        for ahead, row in enumerate(range(origin + 1, origin + 1 + HORIZON)):
+        for ahead, row in enumerate(range(origin + 1, origin + 1 + horizon)):
             belief = transition.predict(belief, rows.controls[row], rows.elapsed[row], row)
-            gaps = space.difference(belief.points[: space.size].T, lagged.states[row, : space.size])
-            places[ahead] = belief.weights @ (gaps < 0)
-    return np.asarray((ndtri(below[:, 1:].clip(TAIL, 1 - TAIL)) ** 2).mean((1, 2)) - CALIBRATED)
+            points = belief.points[: space.size, systematic_indices(belief.weights, ATOMS)]
+            own[ahead] = space.difference(points.T, lagged.states[row, : space.size]).T
+    return errors

@@ -1,0 +1,156 @@
+"""One channel's pass over some rows, and all that can be read from it: beliefs, paths and components."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, blocks
+from kbfilter.filters.series.kalman import (
+    CYCLE,
+    FREEDOM,
+    INNOVATION,
+    LEVEL,
+    LOG_LIKELIHOOD,
+    PRECISION,
+    PREDICTED,
+    SCALE,
+    SLOPE,
+    VARIANCE,
+    Inputs,
+    backward,
+    roll_out,
+)
+from kbfilter.filters.series.structure import OUTLIER, Moments, Structure
+
+SHOCKS = 4  # the level's, the slope's, the cycle's and the noise, which channels may have in common
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A belief is a mean and a variance (2, member, row) of the transformed series, the latter in units of the scale.
+
+    At a row with a reading it is about the series without its noise. At any other, it is about the missing reading.
+    """
+
+    structure: Structure
+    before: Moments
+    images: Array  # (member, row) the transformed readings
+    inputs: Inputs
+    outlier: float = OUTLIER
+
+    @cached_property
+    def outcome(self) -> tuple[Array, Moments]:
+        return self.structure.filter(self.before, self.images, self.inputs, outlier=self.outlier)
+
+    @property
+    def records(self) -> Array:
+        return self.outcome[0]
+
+    @property
+    def log_likelihoods(self) -> Array:
+        """(member, row) of the transformed readings; 0 for the first of a run."""
+        return self.records[..., LOG_LIKELIHOOD]
+
+    @property
+    def surprises(self) -> Array:
+        """(row,) the innovations in standard deviations; NaN where there is no reading."""
+        records = self.records
+        scaled = records[..., INNOVATION] * np.sqrt(records[..., PRECISION] / records[..., SCALE])
+        return np.where(np.isnan(self.images[0]), np.nan, scaled.mean(0))
+
+    def predicted(self) -> Array:
+        """The belief about each reading, from the rows before it."""
+        return np.array([self.records[..., PREDICTED], self.records[..., VARIANCE] + self._noise])
+
+    def filtered(self) -> Array:
+        mean, variance, innovation, precision = np.moveaxis(self.records[..., : PRECISION + 1], 2, 0)
+        gain = variance * precision
+        return np.array([mean + gain * innovation, variance * (1 - gain) + self._noise * np.isnan(self.images)])
+
+    def smoothed(self, lag: int | None = None) -> Array:
+        """The rows must be of one run."""
+        rows, links = self.images.shape[1], self._links
+        whole = 0 if lag is None else max(rows - 1 - lag, 0)
+        windows = [*(slice(t, t + (lag or 0) + 1) for t in range(whole)), slice(whole, rows)]
+        parts = [self._backward(links, window)[..., : 1 if window.start < whole else None] for window in windows]
+        return np.asarray(self.filtered() + np.concatenate(parts, 2) * [[[1]], [[-1]]])
+
+    def components(self) -> dict[str, Array]:
+        """(row,) each, for one run. The level is in the series' own units, and the trend is its growth in a row.
+
+        The others are what each adds to those before it, so they follow the level where they multiply.
+        """
+        own, undo = self.structure, self.structure.transform.undo
+        pulls = np.empty((len(own), 1 + self.images.shape[1], own.size))
+        self._backward(self._links, slice(None), pulls)
+        states = pulls * own.system.wander[:, None] * np.r_[0, self.inputs.elapsed][:, None]
+        states[:, 0] = np.matvec(self.before.gaussians, np.c_[pulls[:, 0], np.ones(len(own))])
+        roll_out(states, self._known, own.system.blocks)
+        terms = states[:, 1:] * self._known.design
+        total = terms[..., LEVEL] + terms[..., own.drift]
+        growth = states[:, 1:, SLOPE] + states[:, 1:, own.drift]
+        found = {"level": undo(total).mean(0), "trend": (undo(total + growth) - undo(total)).mean(0)}
+        harmonics = own.first_harmonic + np.arange(2 * len(own.periods))
+        places = {f"season {p:g}": harmonics[own.periods.repeat(2) == p] for p in np.unique(own.periods)}
+        places |= {"controls": np.arange(own.drift + 1, own.first_harmonic), "cycle": np.array([CYCLE])}
+        for name, coordinates in places.items():
+            wider = total + terms[..., coordinates].sum(2)
+            found[name], total = (undo(wider) - undo(total)).mean(0), wider
+        return found
+
+    def paths(self, normals: Array, rng: np.random.Generator) -> Array:
+        """Draws (path, row) given all the rows of one run, from standard `normals` (path, row, SHOCKS).
+
+        The error of the smoother on a simulated series is a draw of its error on this one (Durbin and Koopman).
+        """
+        members = rng.integers(len(self.structure), size=len(normals))
+        values, vectors = np.linalg.eigh(self.before.gaussians[..., :-1])
+        roots, size = vectors * np.sqrt(values.clip(0))[:, None], self.structure.size
+        errors = [
+            self._errors(members[some], roots[members[some]], normals[some], rng)
+            for some in blocks(len(members), size * (size + normals.shape[1]))
+        ]
+        records = self.records[members]
+        freedom = records[:, -1:, FREEDOM].clip(4)
+        spreads = np.sqrt(records[..., SCALE] * freedom / rng.chisquare(freedom))
+        return self.structure[members].transform.undo(self.smoothed()[0, members] + spreads * np.concatenate(errors))
+
+    def _errors(self, members: Array, roots: Array, normals: Array, rng: np.random.Generator) -> Array:
+        own, gaussians, inputs = self.structure[members], self.before.gaussians[members], self._known
+        states = rng.normal(size=(len(members), 1 + normals.shape[1], own.size))
+        states[:, 0], states[:, 1:, : CYCLE + 1] = np.matvec(roots, states[:, 0]), normals[..., :-1]
+        states[:, 1:] *= np.sqrt(own.system.wander[:, None] * inputs.elapsed[:, None])
+        # An unknown control has variance 1, so it adds the square of its coefficient.
+        effects = gaussians[..., -1] ** 2 / own.scales[:, None]
+        states[:, 1:, CYCLE] += np.sqrt(effects @ np.isnan(self.inputs.drives).T) * rng.normal(size=normals.shape[:2])
+        roll_out(states, inputs, own.system.blocks)
+        signals = np.vecdot(states[:, 1:], inputs.design)
+        noises = own.system.noise[:, None] + effects @ np.isnan(self.inputs.design).T
+        readings, is_missing = signals + np.sqrt(noises) * normals[..., -1], np.isnan(self.images[0])
+        if is_missing.all():
+            return np.asarray(readings)
+        gaussians[..., -1] = 0
+        before = Moments(gaussians, self.before.scales[members])
+        simulated = replace(self, structure=own, before=before, images=np.where(is_missing, np.nan, readings))
+        smoothed = replace(simulated, inputs=inputs, outlier=np.inf).smoothed()[0]
+        return np.asarray(np.where(is_missing, readings, signals) - smoothed)
+
+    @property
+    def _noise(self) -> Array:
+        return self.structure.system.noise[:, None]
+
+    @cached_property
+    def _known(self) -> Inputs:
+        return Inputs(np.nan_to_num(self.inputs.design), np.nan_to_num(self.inputs.drives), self.inputs.elapsed)
+
+    @property
+    def _links(self) -> Array:
+        links = np.empty((*self.images.shape, self.structure.size))
+        vars(self)["outcome"] = self.structure.filter(self.before, self.images, self.inputs, links, self.outlier)
+        return links
+
+    def _backward(self, links: Array, rows: slice, pulls: Array | None = None) -> Array:
+        pulls = np.empty((len(links), 0, links.shape[2])) if pulls is None else pulls
+        records, links = (np.ascontiguousarray(part[:, rows]) for part in (self.records, links))
+        return backward(records, links, self._known.cut(rows), self.structure.system.blocks, pulls)
