@@ -11,45 +11,13 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.embeddings.space import Space
+from kbfilter.filters.health.novelty import Novelty
+from kbfilter.filters.health.screen import Screen, Screened, ScreenState
+from kbfilter.filters.monitor import OUTLIER, Monitor
 from kbfilter.filters.protocol import Filter, Forecaster, Trace
-from kbfilter.models.history import running_average
 from kbfilter.recovery.estimate import MEMBER_COMPONENTS, Pending, Region, Stored, Widening
 
-OUTLIER = 6.0
-ALARM_RATE = 0.25
 MOST_LOST = 0.9
-
-
-@stored("monitor")
-@dataclass(frozen=True)
-class Monitor:
-    """Turns log likelihoods into surprise: standard deviations below what held-out rows scored."""
-
-    usual: float  # per channel present
-    spread: float  # per root of the channels present
-    limit: float  # a running surprise above this means that the target is lost
-
-    @classmethod
-    def fit(cls, log_likelihood: Array, present: Array) -> "Monitor":
-        seen = present > 0
-        if seen.sum() < 2:
-            return cls(0.0, np.inf, np.inf)
-        usual = float(log_likelihood[seen].sum() / present.sum())
-        gaps = (log_likelihood - usual * present)[seen] / np.sqrt(present[seen])
-        low, middle = np.quantile(gaps, [0.16, 0.5])
-        unlimited = cls(usual, max(min(gaps.std(), 1.5 * (middle - low)), 0.5), np.inf)
-        alarm = unlimited.alarm(unlimited.surprise(log_likelihood, present), 0.0)
-        return cls(usual, unlimited.spread, max(2.5, float(np.quantile(alarm, 0.995))))
-
-    def surprise(self, log_likelihood: Array, present: Array) -> Array:
-        """NaN where no channel is present."""
-        channels = np.where(present, present, np.nan)
-        return np.asarray((self.usual * channels - log_likelihood) / (self.spread * np.sqrt(channels)))
-
-    def alarm(self, surprise: Array, start: float) -> Array:
-        """Clipped, so that one wild reading cannot raise it."""
-        clipped = np.fmin(np.fmax(surprise, -1.0) + np.isnan(surprise), OUTLIER)
-        return running_average(clipped, ALARM_RATE, np.array(start))
 
 
 @stored("progress")
@@ -60,6 +28,8 @@ class Progress:
     states: tuple[object, ...]  # each member's own
     alarm: float = 0.0
     answer: Belief | None = None  # the last belief, where most of it came from members that cannot forecast
+    screen: ScreenState | None = None
+    novelty: Array | None = None
 
 
 @stored("ensemble")
@@ -74,6 +44,8 @@ class Ensemble:
     region: Region
     monitor: Monitor
     log_scales: Array  # (channel,) of the observations, to give likelihoods in the user's units
+    screen: Screen | None = None
+    novelty: Novelty | None = None
 
     @property
     def lead(self) -> Filter[Any]:
@@ -90,30 +62,41 @@ class Ensemble:
         return replace(self, members=members, shares=shares / shares.sum(), widening=widening)
 
     def start(self, prior: Belief | None = None) -> Progress:
-        return Progress(tuple(member.start(prior) for member in self.members))
+        states = tuple(member.start(prior) for member in self.members)
+        screen, novelty = self.screen.start() if self.screen else None, self.novelty.start() if self.novelty else None
+        return Progress(states, screen=screen, novelty=novelty)
 
     def run(self, progress: Progress, rows: Rows) -> tuple[Pending, Progress]:
-        results = [member.run(state, rows) for member, state in zip(self.members, progress.states, strict=True)]
+        seen, screen = self.screened(progress, rows)
+        results = [member.run(state, seen.rows) for member, state in zip(self.members, progress.states, strict=True)]
         traces, states = zip(*results, strict=True)
-        estimate, alarm = self.combine(traces, rows, progress.alarm)
-        return estimate, Progress(states, alarm, self._answer(estimate))
+        estimate, alarm, novelty = self.combine(traces, rows, seen, progress)
+        return estimate, Progress(states, alarm, self._answer(estimate), screen, novelty)
+
+    def screened(self, progress: Progress, rows: Rows) -> tuple[Screened, ScreenState | None]:
+        """The rows as the members are to see them."""
+        return self.screen.run(progress.screen, rows) if self.screen and progress.screen else (Screened(rows), None)
 
     def nothing(self, rows: Rows) -> Stored:
         """A result of no steps, for `rows` that are empty."""
         return self.run(self.start(), rows.blank())[0].stored()[np.zeros(0, int)]
 
-    def combine(self, traces: Sequence[Trace], rows: Rows, alarm: float) -> tuple[Pending, float]:
-        """The mix of the members' traces, and the alarm after the last row."""
-        is_present, log_likelihood = rows.observations == rows.observations, traces[0].log_likelihood
+    def combine(
+        self, traces: Sequence[Trace], rows: Rows, seen: Screened, progress: Progress
+    ) -> tuple[Pending, float, Array | None]:
+        """The mix of the members' traces of the rows `seen`; and the alarm and the novelty after the last row."""
+        is_present, log_likelihood = seen.rows.observations == seen.rows.observations, traces[0].log_likelihood
         present = is_present.sum(1)
-        surprise = self.monitor.surprise(log_likelihood, present)
-        alarms = self.monitor.alarm(surprise, alarm)
         if self.lead.has_density:
             in_units = np.where(present, log_likelihood - is_present.dot(self.log_scales), np.nan)
         else:
             in_units = np.full(len(rows), np.nan)
+        if seen.growth is not None and self._heeds_noise[0]:  # a wider density is lower, which is no surprise
+            log_likelihood = log_likelihood + 0.5 * np.log(seen.growth).sum(1)
+        surprise = self.monitor.surprise(log_likelihood, present)
+        alarms = self.monitor.alarm(surprise, progress.alarm)
         recorded = {
-            "observed_channels": present,
+            "observed_channels": present if seen.rows is rows else np.isfinite(rows.observations).sum(1),
             "log_likelihood": in_units,
             "surprise": surprise,
             "outlier": surprise > OUTLIER,
@@ -121,8 +104,16 @@ class Ensemble:
         }
         lost = np.minimum(np.maximum(alarms - self.monitor.limit, 0), MOST_LOST)
         clouds, _, trusts = zip(*traces, strict=True)
-        estimate = Pending(clouds, self._shares(trusts), self.widening, lost, self.space, self.region, recorded)
-        return estimate, float(alarms[-1])
+        shares, novelty = self._shares(trusts, seen.growth), progress.novelty
+        if self.novelty and novelty is not None:
+            recorded["outside_training"], doubts, novelty = self.novelty.run(novelty, rows, clouds[0], present)
+            lost = np.maximum(lost, MOST_LOST * doubts)
+        estimate = Pending(clouds, shares, self.widening, lost, self.space, self.region, recorded)
+        return estimate, float(alarms[-1]), novelty
+
+    @cached_property
+    def _heeds_noise(self) -> Array:
+        return np.array([getattr(member, "heeds_extra_noise", False) for member in self.members])
 
     def _answer(self, estimate: Pending) -> Belief | None:
         if len(self.forecasters) == len(self.members):
@@ -133,10 +124,13 @@ class Ensemble:
             return None
         return Belief.of(estimate.clouds[shares.argmax()][-1:].recover(self.space, MEMBER_COMPONENTS))
 
-    def _shares(self, trusts: Sequence[Array]) -> Array:
+    def _shares(self, trusts: Sequence[Array], growth: Array | None) -> Array:
         """(row, member). The lead takes up whatever share the others are not trusted with."""
         if len(trusts) == 1:
             return trusts[0][:, None]
         shares = self.shares * np.transpose(trusts)
         shares[:, 0] = np.maximum(1 - shares[:, 1:].sum(1), 0)
+        if growth is not None:  # those that cannot discount a noisy channel count for less
+            shares /= np.where(self._heeds_noise, 1, growth.mean(1, keepdims=True))
+            shares /= shares.sum(1, keepdims=True)
         return np.asarray(shares)

@@ -16,18 +16,22 @@ def smooth(ensemble: Ensemble, rows: Rows, lag: int | None = None, prior: Belief
     """With a `lag`, each row looks only that many rows ahead. A member with no backward pass stays as filtered."""
     if not isinstance(ensemble.lead, Smoother):
         raise InputError("this rule has no backward pass, so it cannot smooth")
+    start = ensemble.start(prior)
+    seen, _ = ensemble.screened(start, rows)
     traces = [
-        member.smooth(state, rows, lag) if isinstance(member, Smoother) else member.run(state, rows)[0]
-        for member, state in zip(ensemble.members, ensemble.start(prior).states, strict=True)
+        member.smooth(state, seen.rows, lag) if isinstance(member, Smoother) else member.run(state, seen.rows)[0]
+        for member, state in zip(ensemble.members, start.states, strict=True)
     ]
-    return ensemble.combine(traces, rows, 0.0)[0]
+    return ensemble.combine(traces, rows, seen, start)[0]
 
 
 def sample_paths(
     ensemble: Ensemble, rows: Rows, count: int, rng: np.random.Generator, prior: Belief | None = None
 ) -> Array:
     """Whole paths (row, path, coordinate), from each member in proportion to its share."""
-    starts = zip(ensemble.members, ensemble.start(prior).states, ensemble.shares, strict=True)
+    start = ensemble.start(prior)
+    rows = ensemble.screened(start, rows)[0].rows
+    starts = zip(ensemble.members, start.states, ensemble.shares, strict=True)
     able = [(member, state, share) for member, state, share in starts if isinstance(member, PathFinder)]
     if not able:
         raise InputError(NO_PATHS)
@@ -39,7 +43,7 @@ def sample_paths(
 
 def most_probable_path(ensemble: Ensemble, rows: Rows, prior: Belief | None = None) -> Array:
     """(row, coordinate), by the lead filter alone."""
-    state = ensemble.lead.start(prior)
+    start = ensemble.start(prior)
     if not isinstance(ensemble.lead, PathFinder):
         raise InputError(NO_PATHS)
-    return ensemble.lead.most_probable_path(state, rows)
+    return ensemble.lead.most_probable_path(start.states[0], ensemble.screened(start, rows)[0].rows)

@@ -7,7 +7,7 @@ Sampling paths and finding the likeliest are then the algorithms of a hidden Mar
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
@@ -68,6 +68,14 @@ class Update(Protocol[B]):
     def without(self, fold: int) -> Self: ...
 
 
+@runtime_checkable
+class NoisyUpdate(Protocol):
+    """An update that can trust some readings less."""
+
+    def prepare_noisy(self, observations: Array, extra_noise: Array) -> Sequence[Any]:
+        """As `prepare`, for readings that have gained this much variance (row, channel)."""
+
+
 @stored("weighted-filter")
 @dataclass(frozen=True)
 class WeightedFilter(Reversible[B]):
@@ -87,6 +95,10 @@ class WeightedFilter(Reversible[B]):
     def extrapolates(self) -> bool:
         return self.transition.extrapolates and self.rule.extrapolates
 
+    @property
+    def heeds_extra_noise(self) -> bool:
+        return isinstance(self.rule, NoisyUpdate)
+
     def without(self, fold: int) -> Self:
         return replace(self, transition=self.transition.without(fold), rule=self.rule.without(fold))
 
@@ -97,6 +109,8 @@ class WeightedFilter(Reversible[B]):
         return self.transition.predict(belief, control, elapsed, row)
 
     def prepare(self, rows: Rows) -> Sequence[Any]:
+        if rows.extra_noise is not None and isinstance(self.rule, NoisyUpdate):
+            return self.rule.prepare_noisy(rows.observations, rows.extra_noise)
         return self.rule.prepare(rows.observations)
 
     def update(self, belief: B, evidence: Any) -> tuple[B, float]:

@@ -50,6 +50,11 @@ class ReadingSensor:
             logs[rows] = self._complete(tuple(part[seen] for part in response), readings[rows][:, seen], seen)
         return logs
 
+    def misses(self, response: tuple[Array, ...], observations: Array) -> tuple[Array, Array]:
+        centre, sharpness, _ = response
+        errors = wrap_where(self.trend.angles[:, None], observations[:, self.channels, None] - centre)
+        return errors, self.noise.variances / sharpness**2
+
     def residuals(self, points: Array, observations: Array) -> Array:
         centre, spread = self.trend(points)
         errors = observations[:, self.channels].T - centre

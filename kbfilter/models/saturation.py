@@ -55,6 +55,9 @@ class SaturatingSensor:
             self.inside.log_likelihood(response[0], inside) + self.at_end.log_likelihood(response[1], flags)
         )
 
+    def misses(self, response: tuple[Any, Any], observations: Array) -> tuple[Array, Array]:
+        return self.inside.misses(response[0], observations[:, self.channels])
+
     def residuals(self, points: Array, observations: Array) -> Array:
         return self.inside.residuals(points, _split(observations[:, self.channels], self.ends)[0])
 

@@ -1,7 +1,8 @@
 """The density of an observation given the state, learned channel by channel in the family that suits each."""
 
+import math
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from kbfilter.models.saturation import SaturatingSensor, piled_ends
 from kbfilter.regression.ridge import equal_rows
 
 LEAST_READINGS = 5
+FREEDOM = 10  # of the Student's t that stands for noise whose variance was estimated on the run
+T_HEIGHT = math.lgamma((FREEDOM + 1) / 2) - math.lgamma(FREEDOM / 2) - math.log(math.pi * FREEDOM) / 2
 
 
 class Sensor(Protocol):
@@ -39,6 +42,14 @@ class Sensor(Protocol):
         """One reading (own channel, atom) per atom."""
 
     def without(self, fold: int) -> Self: ...
+
+
+@runtime_checkable
+class Additive(Sensor, Protocol):
+    """A sensor whose reading is a function of the state plus noise, so that more noise can be added."""
+
+    def misses(self, response: Any, observations: Array) -> tuple[Array, Array]:
+        """Errors (row, own channel, atom) about the expected readings, and their usual variance (own channel, atom)."""
 
 
 @stored("sensor-bank")
@@ -79,8 +90,16 @@ class SensorBank:
     def respond(self, points: Array) -> list[Any]:
         return [part.respond(points) for part in self.parts]
 
-    def log_likelihood(self, responses: list[Any], observations: Array, atoms: int) -> Array:
-        logs = [part.log_likelihood(given, observations) for part, given in zip(self.parts, responses, strict=True)]
+    def log_likelihood(
+        self, responses: list[Any], observations: Array, atoms: int, extra_noise: Array | None = None
+    ) -> Array:
+        """(row, atom). `extra_noise` is variance that the `observations` (row, channel) have gained."""
+        logs = [
+            _with_noise(part, given, observations, extra_noise)
+            if extra_noise is not None and isinstance(part, Additive)
+            else part.log_likelihood(given, observations)
+            for part, given in zip(self.parts, responses, strict=True)
+        ]
         return sum(logs[1:], logs[0]) if logs else np.zeros((len(observations), atoms), np.float32)
 
     def sample(self, points: Array, rng: np.random.Generator) -> Array:
@@ -96,6 +115,17 @@ class SensorBank:
 
     def without(self, fold: int) -> "SensorBank":
         return SensorBank(tuple(part.without(fold) for part in self.parts), self.size)
+
+
+def _with_noise(sensor: Additive, response: Any, observations: Array, extra_noise: Array) -> Array:
+    """New noise hides the shape that a channel's errors had, and their ties to the other channels."""
+    misses, variances = sensor.misses(response, observations)
+    extra = extra_noise[:, sensor.channels, None]
+    variances, is_noisy = variances + extra, (extra > 0) & np.isfinite(misses[..., :1])
+    logs = T_HEIGHT - 0.5 * (np.log(variances) + (FREEDOM + 1) * np.log1p(misses**2 / (FREEDOM * variances)))
+    others = observations.copy()
+    others[:, sensor.channels] = np.where(is_noisy[..., 0], np.nan, observations[:, sensor.channels])
+    return np.asarray(np.where(is_noisy, logs, 0).sum(1, np.float32) + sensor.log_likelihood(response, others))
 
 
 def useful_channels(observations: Array) -> Array:

@@ -168,8 +168,9 @@ class Pending:
         effective, repaired = (self.shares * np.stack([cloud.diagnostics() for cloud in self.clouds], 2)).sum(2)
         found = {"effective_atoms": effective, "repaired_mass": repaired}
         if self.region is not None:
-            found["outside_training"] = self.region.mass_outside(self.mixture) > 0.5
-        return found | self.recorded
+            is_outside = self.region.mass_outside(self.mixture) > 0.5
+            found["outside_training"] = is_outside | self.recorded.get("outside_training", False)
+        return found | self.recorded | found
 
     def embeddings(self) -> tuple[Array, Array]:
         """Every member's atoms (step, coordinate, atom) with their weights, signs and all."""

@@ -84,6 +84,11 @@ class ChannelNoise:
         below = np.einsum("ck,ckt->ct", shapes.weights, ndtr((TICKS - shapes.means) / shapes.spreads))
         return np.asarray(ndtri(below.clip(1e-4, 1 - 1e-4)), np.float32)
 
+    @cached_property
+    def variances(self) -> Array:
+        """(channel, 1)."""
+        return np.asarray(self.shapes.covariance()[:, 0], np.float32)
+
     @property
     def detail(self) -> Array:
         """(channel,) how narrow each channel's noise gets, given the others."""

@@ -7,7 +7,10 @@ import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
-from kbfilter.filters.ensemble import Ensemble, Monitor
+from kbfilter.filters.ensemble import Ensemble
+from kbfilter.filters.health.novelty import Novelty
+from kbfilter.filters.health.screen import Screen
+from kbfilter.filters.monitor import Monitor
 from kbfilter.filters.protocol import Forecaster
 from kbfilter.recovery import boxes
 from kbfilter.recovery.density import Density
@@ -67,6 +70,8 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
         trials.region,
         monitor,
         np.log(examples.observation_space.scale),
+        Screen.fit(examples),
+        Novelty.fit(examples, members[0].member.extrapolates),
     )
 
 

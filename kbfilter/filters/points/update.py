@@ -19,6 +19,9 @@ DRAWS = 2048
 Likelihood = tuple[Array, Array, float]
 """Each atom's likelihood relative to the peak, tempered and plain, and the log of that peak."""
 
+Evidence = tuple[Array, Likelihood | Array | None]
+"""An observation, with either its likelihood at the fixed atoms, or its extra noise, or neither."""
+
 
 @stored("density-update")
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class DensityUpdate:
     def extrapolates(self) -> bool:
         return not any(part.is_curved for part in self.sensor.parts)
 
-    def prepare(self, observations: Array) -> list[tuple[Array, Likelihood | None]]:
+    def prepare(self, observations: Array) -> list[Evidence]:
         observations = observations.astype(np.float32)
         if self.atoms is None:
             return [(row, None) for row in observations]
@@ -41,11 +44,16 @@ class DensityUpdate:
         ahead = (row for part in parts for row in self._likelihoods(self._responses, observations[part], count))
         return list(zip(observations, ahead, strict=True))
 
-    def apply(self, belief: Belief, evidence: tuple[Array, Likelihood | None]) -> tuple[Belief, float]:
-        observation, likelihood = evidence
-        if likelihood is None or belief.points is not self.atoms:
-            responses = self.sensor.respond(belief.points)
-            (likelihood,) = self._likelihoods(responses, observation[None], len(belief.weights))
+    def prepare_noisy(self, observations: Array, extra_noise: Array) -> list[Evidence]:
+        rows = zip(self.prepare(observations), extra_noise.astype(np.float32), strict=True)
+        return [(evidence[0], extra) if extra.any() else evidence for evidence, extra in rows]
+
+    def apply(self, belief: Belief, evidence: Evidence) -> tuple[Belief, float]:
+        (observation, likelihood), is_fixed = evidence, belief.points is self.atoms
+        if not (is_fixed and isinstance(likelihood, tuple)):
+            responses = self._responses if is_fixed else self.sensor.respond(belief.points)
+            extra = likelihood[None] if isinstance(likelihood, np.ndarray) else None
+            (likelihood,) = self._likelihoods(responses, observation[None], len(belief.weights), extra)
         tempered, plain, log_peak = likelihood
         total = belief.weights.dot(tempered)
         weights = belief.weights * tempered
@@ -65,8 +73,10 @@ class DensityUpdate:
         assert self.atoms is not None
         return self.sensor.respond(self.atoms)
 
-    def _likelihoods(self, responses: list[Any], observations: Array, atoms: int) -> list[Likelihood]:
-        logs = self.sensor.log_likelihood(responses, observations, atoms)
+    def _likelihoods(
+        self, responses: list[Any], observations: Array, atoms: int, extra_noise: Array | None = None
+    ) -> list[Likelihood]:
+        logs = self.sensor.log_likelihood(responses, observations, atoms, extra_noise)
         peaks = logs.max(1, keepdims=True)
         logs -= peaks
         plain = np.exp(logs.clip(DEEPEST, 0))

@@ -27,12 +27,14 @@ class WhitenedState:
 
 def whiten(rows: Rows, persistence: Array, last: Array | None = None) -> Rows:
     """The channels double. A reading goes to the second half as y_t − ρ y_{t−1}, or stays in the first half where
-    ρ is 0 or the one before is missing."""
+    ρ is 0 or the one before is missing, or fresh noise drowns the error that persists."""
     now = rows.observations
     before = np.vstack([np.full(now.shape[1], np.nan) if last is None else last, now[:-1]])
     before[np.isinf(rows.elapsed)] = np.nan
     fresh = np.where(persistence != 0, now - persistence * before, np.nan)
-    return replace(rows, observations=np.c_[np.where(np.isnan(fresh), now, np.nan), fresh])
+    if (extra := rows.extra_noise) is not None:
+        fresh[extra > 0], extra = np.nan, np.c_[extra, np.zeros(extra.shape)]
+    return replace(rows, observations=np.c_[np.where(np.isnan(fresh), now, np.nan), fresh], extra_noise=extra)
 
 
 @stored("whitened-filter")
@@ -48,6 +50,10 @@ class Whitened(Filter[WhitenedState]):
     @property
     def extrapolates(self) -> bool:
         return self.inner.extrapolates
+
+    @property
+    def heeds_extra_noise(self) -> bool:
+        return self.inner.heeds_extra_noise
 
     def without(self, fold: int) -> Self:
         return replace(self, inner=self.inner.without(fold))
