@@ -7,11 +7,14 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import chain
 
+import pandas as pd
+
 from kbfilter.cli import inputs
 from kbfilter.cli.pieces import Job
 from kbfilter.core.errors import InputError
 from kbfilter.data.fitted import Fitted
 from kbfilter.io.flat import print_rows
+from kbfilter.io.tables.sheet import Sheet
 from kbfilter.io.tables.text import COMMENT, SAMPLE_LINES, TextReader, encoding_of
 from kbfilter.tracker import Tracker
 
@@ -26,7 +29,7 @@ def follow(job: Job, options: Namespace) -> None:
     reader, layout, lines = _begin(_lines(), options, job.model.fitted)
     trackers: dict[Hashable, Tracker] = {}
     for number, line in lines:
-        sheet = reader.read([(number, line)])
+        sheet = _read(reader, [(number, line)])
         if sheet.cells.empty and not layout.time and line.strip() and not COMMENT.match(line):
             sheet = replace(sheet, cells=sheet.cells.reindex([number]))  # empty cells are a step with no reading
         for run in layout.runs(sheet) if len(sheet.cells) else ():
@@ -39,6 +42,13 @@ def follow(job: Job, options: Namespace) -> None:
                 column = f", column {layout.time}" if layout.time else ""
                 raise InputError(f"{SOURCE}, line {number}{column}: {error}") from None
             print_rows(job.stored(posterior, run), header=is_first)
+
+
+def _read(reader: TextReader, lines: list[tuple[int, str]]) -> Sheet:
+    try:
+        return reader.read(lines)
+    except pd.errors.ParserError:
+        raise InputError(f"{SOURCE}, line {lines[-1][0]} leaves a quotation open") from None
 
 
 def _lines() -> Lines:
@@ -60,7 +70,7 @@ def _begin(lines: Lines, options: Namespace, fitted: Fitted) -> tuple[TextReader
         rows = 0
         try:
             reader = TextReader.of([line for _, line in sample], SOURCE, inputs.notation(options, fitted))
-            rows = len((sheet := reader.read(sample[reader.skipped :])).cells)
+            rows = len((sheet := _read(reader, sample[reader.skipped :])).cells)
             layout, fault = inputs.model_layout(sheet, options, fitted, WANTED), None
             if rows:
                 return reader, layout, chain(sample[reader.skipped :], lines)

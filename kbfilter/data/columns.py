@@ -118,7 +118,7 @@ def _codes(given: Any) -> tuple[float, ...]:
 
 def _unusual(codes: tuple[float, ...], column: Array, name: str) -> tuple[float, ...]:
     """A sensor's code for no reading may be an ordinary value of a state or control, as 0 is of a pump that is off."""
-    hits = {code: np.isin(column, [code, np.float32(code)]) for code in codes}
+    hits = {code: np.isin(column, [code, float(np.float32(code))]) for code in codes}
     if not len(others := column[np.isfinite(column) & ~np.any(list(hits.values()), axis=0)]):
         return codes
     low, high = others.min(), others.max()

@@ -117,7 +117,7 @@ def usable_times(times: "pd.Index[Any] | None") -> "pd.Index[Any] | None":
     if times is None or times.dtype.kind != "O" or isinstance(times, pd.PeriodIndex):
         return times
     if isinstance(times, xr.CFTimeIndex):  # a model's calendar, whose days need not be real ones
-        return pd.to_timedelta(times.asi8, "us")
+        return pd.TimedeltaIndex(times.asi8.astype("m8[us]"))
     if (inferred := times.infer_objects()).dtype.kind != "O":
         return inferred
     if times.inferred_type in ("date", "datetime"):
@@ -253,7 +253,8 @@ def _from_xarray(data: xr.DataArray | xr.Dataset, role: str) -> list[Table]:
     time, stamps = time_axis(data, role)
     variables = [data] if isinstance(data, xr.DataArray) else [v for n, v in data.data_vars.items() if n != stamps]
     leading = [dim for dim in ("track", time) if dim in data.dims]
-    blocks, labels, units = [], [], []
+    labels: list[Hashable] = []
+    blocks, units = [], []
     for variable in (variable for variable in variables if time in variable.dims):
         variable = variable.expand_dims({dim: data.sizes[dim] for dim in leading if dim not in variable.dims})
         rest = [dim for dim in variable.dims if dim not in leading]

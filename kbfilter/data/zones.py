@@ -9,7 +9,7 @@ import pandas as pd
 
 def zone_name(times: pd.DatetimeIndex) -> str:
     """A name that opens on any machine: the zone's key in the IANA database, or else its offset from UTC."""
-    sample = times[:1].append(times[-1:])
+    sample = pd.DatetimeIndex(times[:1].append(times[-1:]))
     for name in (*re.findall(r"zoneinfo/([\w/+-]+)", repr(times.tz)), *re.findall(r"[A-Z][\w/+:-]+", str(times.tz))):
         with suppress(KeyError, ValueError):
             if sample.tz_convert(name).tz_localize(None).equals(sample.tz_localize(None)):

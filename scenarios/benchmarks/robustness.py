@@ -34,6 +34,7 @@ SNIPPETS = [
     b".",
     b" ",
     b"time",
+    b"#",
     b"13/13/2026",
     b"\xe2\x88\x92",
 ]
@@ -60,7 +61,12 @@ def fuzz(model: kb.KernelBayesFilter, mutants: int) -> None:
     table.to_parquet("table.parquet")
     table.to_excel("table.xlsx", index=False)
     model.filter(np.zeros((3, 2))).save("result.nc")
-    uses = dict.fromkeys(("plain.csv", "european.csv", "dated.tsv", "table.parquet", "table.xlsx"), kb.read_table)
+    logged = dated.drop(columns="time").assign(date=dated["time"].dt.strftime("%d-%b-%y"), time="1:30:00 PM")
+    header, rows = logged.to_csv(index=False).split("\n", 1)
+    Path("logger.csv").write_text(f"Logger 7, site A\n# {header}\n{'m,' * 6}s\n{rows}")
+    table.to_csv("spaced.txt", index=False, sep=" ")
+    texts = ("plain.csv", "european.csv", "dated.tsv", "logger.csv", "spaced.txt")
+    uses = dict.fromkeys((*texts, "table.parquet", "table.xlsx"), kb.read_table)
     uses |= {
         "model.nc": lambda path: kb.load(path).filter(np.zeros((2, 2))).mean(),
         "result.nc": lambda path: kb.load(path).mean(),
@@ -126,7 +132,7 @@ def million() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checks", nargs="*", default=["fuzz", "kill", "million"])
-    parser.add_argument("--mutants", type=int, default=10_500)
+    parser.add_argument("--mutants", type=int, default=13_500)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

@@ -114,7 +114,7 @@ def test_bad_files_get_a_clear_error(model, tmp_path):
     whole, dataset = path.read_bytes(), xr.load_dataset(path)
     faults = {
         "damaged": lambda: path.write_bytes(whole[: len(whole) // 2]),
-        "not a kbfilter model": lambda: xr.Dataset({"a": 1}).to_netcdf(path),
+        "not a kbfilter model": lambda: xr.Dataset({"a": 1}).to_netcdf(path, engine="h5netcdf"),
         "format version 99": lambda: dataset.assign_attrs(kbfilter_format=99).to_netcdf(path),
         "checksum": lambda: dataset.assign(float64=dataset["float64"] + 1).to_netcdf(path),
         "no file": path.unlink,

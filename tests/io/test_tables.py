@@ -117,6 +117,7 @@ ROWS = "0,1.5,20\n1,1.6,21\n2,1.7,22\n"
         "Rate,10\nStart,2026-01-01\nSerial,1,2\ntime,depth,heat\n" + ROWS,
         "time,depth,heat\n[s],[m],[°C]\n" + ROWS,
         "time,depth,heat\nticks,fathoms,-\n,Avg,Avg\n" + ROWS,
+        "time,depth,heat\n-,-,-\n" + ROWS,
         ",depth,heat\ntime,,\n" + ROWS,
         "time depth heat\n" + ROWS.replace(",", " ").replace(".", ","),
     ],
@@ -150,6 +151,7 @@ def test_a_stray_word_is_named_wherever_it_is(tmp_path, header, row, stray):
         ("time a b\n0 1 2\n1 3\n2 4 5\n", "line 3 lacks a cell"),
         ('time,a,note\n0,1,"pipe\n1,2,ok\n2,3,of 5"\n3,4,ok\n', "line 2 opens a quotation"),
         ("time,y\n26-01-13,1\n26-01-14,2\n", "--date-format"),
+        ("y\n#DIV/0!\n1\n2\n", "line 2, column y"),
         ("time,y\nJan 5,1\nJan 6,2\n", "line 2, column time"),
         ("time,y\n0,1\n1,1\x002\n2,3\n", "line 3, column y"),
     ],
@@ -204,3 +206,7 @@ def test_an_unnamed_index_of_dates_is_the_time(tmp_path, suffix):
     frame = EXPECTED.set_index("time").rename_axis(None)
     getattr(frame, "to_" + suffix.replace("xlsx", "excel"))(tmp_path / f"table.{suffix}")
     pd.testing.assert_frame_equal(kb.read_table(tmp_path / f"table.{suffix}"), EXPECTED, check_dtype=False)
+
+
+def test_a_lone_column_keeps_its_missing_rows(tmp_path):
+    np.testing.assert_array_equal(read(tmp_path, 'y\n""\n1\n""\n2\n')["y"], [np.nan, 1, np.nan, 2])

@@ -7,54 +7,56 @@ from itertools import accumulate
 from kbfilter.core.errors import InputError
 from kbfilter.io.tables.cells import NOTHING, is_value
 
-MARK = re.compile(r"^\s*(?:#(?!N/A)|%|//)+ *")
+MARK = re.compile(r"^\s*(?:#(?!N/A|[A-Z/0]+[!?])|%|//)+ *")  # but not a spreadsheet's #DIV/0!
 FAMILIAR = re.compile(r"time|sequence|[xyu]_.+|(date|date.?time|time.?stamp)", re.IGNORECASE)
-UNIT = re.compile(
-    r"[\[(].*[\])]|(?=.*[/^°%])\S{1,9}|[nµumcdhkM]?([smgVAWNJKT]|Pa|Hz|bar|rad)|[hCF]|dBm?|pp[mb]|TS|UTC|Smp|Avg|\d+[sdn]"
-    r"|(?i:deg.*|sec(ond)?s?|min(ute)?s?|hours?|days?|met[er]+s?|volts?|celsius|kelvin|counts|units?|[ymdhs:/ .-]{8,})"
+UNIT = re.compile(  # in brackets, compound, SI, loggers' codes, and in words
+    r"[\[(]\D*\d?[\])]|[^#]{0,6}[/^°%]\S{0,4}|-{3,}|[nµumcdhkM]?([smgVAWNJKT]|Pa|Hz|bar|rad)|[hCF]|dBm?|pp[mb]"
+    r"|TS|UTC|Smp|Avg|\d+[sdn]|[ymdhsYMDHS:/ .-]{8,}"
+    r"|(?i:deg.*|sec(ond)?s?|min(ute)?s?|hours?|days?|met[er]+s?|volts?|celsius|kelvin|counts|units?)"
 )
 Row = Sequence[str]
 
 
 def find_header(rows: Sequence[Row], source: str) -> tuple[list[str], int]:
-    """The columns' names, and how many rows come before the data. The last rows show which columns hold values."""
+    """The columns' names, and how many rows come before the data."""
     written = [[cell.strip() for cell in row] for row in rows]
-    rows = [["" if cell.lower() in NOTHING else cell for cell in row] for row in written]
-    last = [row for row in rows if any(map(is_value, row)) and not MARK.fullmatch(row[0])][-3:]
-    numeric = {k for row in last for k, cell in enumerate(row) if is_value(cell)}
-    least, width = min((sum(map(is_value, row)) for row in last), default=1), min(map(_width, last), default=1)
-    size = max(map(_width, last), default=0)
-    above: dict[int, Row] = {}  # the rows with words, down to the first row of data
-    headings: list[int] = []  # the last block of them with words in place of values
-    for number, row in enumerate(rows):
+    filled = [["" if cell.lower() in NOTHING else cell for cell in row] for row in written]
+    data = [row for row in filled if any(map(is_value, row)) and not MARK.fullmatch(row[0])][-3:]
+    size, headings = max(map(_width, data), default=0), _headings(written, filled, data)
+    if not headings or any(sum(map(is_value, row)) == size > 1 for row in filled[: min(headings)]):
+        raise InputError(f"{source} has no header row to name its columns" if data else f"{source} is empty")
+    # The likeliest row gives the names. Others join it only until every column has a name of its own.
+    ranked = sorted(headings, key=lambda k: (0.3 * bool(MARK.match(filled[k][0])) - _likeness(headings[k], size), -k))
+    choices = [(_joined([headings[k] for k in sorted(used)]), max(used)) for used in accumulate([k] for k in ranked)]
+    names, end = next((c for c in choices if len(set(c[0][1:size]) - {"", c[0][0]}) >= size - 1), choices[0])
+    for number, row in [(k, row) for k, row in headings.items() if k > end]:
+        if len(words := set(row) - {""}) < 2 and not any(map(UNIT.fullmatch, words)):
+            if names[0] or _width(row) > 1:
+                break  # one stray word, which is for the reader of its column to refuse
+            names[0] = row[0]  # pandas gives the index's name a row of its own
+        end = number
+    is_timed = "time" in map(str.lower, names)  # then a row of dashes is no step, but says that there are no units
+    return names, end + 1 + any(is_timed and set(row) - {""} == {"-"} for row in written[end + 1 : end + 2])
+
+
+def _headings(written: list[list[str]], filled: Sequence[Row], data: Sequence[Row]) -> dict[int, Row]:
+    """The last block of rows, above the first that is like `data`, with words where that has values."""
+    numeric = {k for row in data for k, cell in enumerate(row) if is_value(cell)}
+    least, width = min((sum(map(is_value, row)) for row in data), default=1), min(map(_width, data), default=1)
+    above: dict[int, Row] = {}  # every row with a word
+    block: list[int] = []
+    for number, row in enumerate(filled):
         cells = [cell for k, cell in enumerate(row) if cell and (k in numeric or not numeric)]
         words = sum(not is_value(cell) for cell in cells)
-        if not words and len(cells) >= least and (headings or any(_width(r) >= width for r in above.values())):
+        if not words and len(cells) >= least and (block or any(_width(r) >= width for r in above.values())):
             break
-        if words and not (headings and is_value(row[0])):
-            above[number] = row = _unmarked(written[number], max(map(len, last), default=0))
+        if words and not (block and is_value(row[0])):
+            above[number] = row = _unmarked(written[number], max(map(len, data), default=0))
             is_wide = _width(row) >= width or 2 * sum(map(bool, row)) > width
-            if (2 * words > len(cells) or (row[0].lower() == "time" and is_wide)) and (is_wide or headings):
-                headings = [*(headings if headings and headings[-1] == list(above)[-2] else []), number][-5:]
-    # Columns may be named by numbers, such as wavelengths.
-    headings = headings or sorted(above, key=lambda number: -_width(above[number]))[:1]
-    if not headings or any(sum(map(is_value, row)) == size for row in rows[: headings[0]] if size > 1):
-        raise InputError(f"{source} has no header row to name its columns" if last else f"{source} is empty")
-    ranked = sorted(headings, key=lambda k: (-_likeness(above[k], size) + 0.3 * bool(MARK.match(rows[k][0])), -k))
-    for count in range(1, len(ranked) + 1):
-        names = _joined([above[k] for k in sorted(ranked[:count])])
-        if len(set(names[1:size]) - {"", names[0]}) >= size - 1:
-            break
-    else:
-        count, names = 1, list(above[ranked[0]])
-    end = max(ranked[:count])
-    for number in (k for k in headings if k > end):
-        if len(said := set(above[number]) - {""}) < 2 and not any(map(UNIT.fullmatch, said)):
-            if names[0] or _width(above[number]) > 1:
-                break  # one stray word, which is for the reader of its column to refuse
-            names[0] = above[number][0]  # pandas gives the index's name a row of its own
-        end = number
-    return names, end + 1
+            if (2 * words > len(cells) or (row[0].lower() == "time" and is_wide)) and (is_wide or block):
+                block = [*(block if block and block[-1] == list(above)[-2] else []), number][-5:]
+    # With no such block, most columns are named by numbers, such as wavelengths.
+    return {k: above[k] for k in block or sorted(above, key=lambda k: -_width(above[k]))[:1]}
 
 
 def _likeness(row: Row, size: int) -> float:
@@ -68,12 +70,12 @@ def _joined(rows: Sequence[Row]) -> list[str]:
     """Several rows of names as one. A name in an upper row also stands over the empty cells to its right."""
     size = max(map(len, rows))
     padded = [[*row, *[""] * (size - len(row))] for row in rows]
-    spread = [list(accumulate(row, lambda left, cell: cell or left)) for row in padded[:-1]]
+    spread: list[Row] = [list(accumulate(row, lambda left, cell: cell or left, initial=""))[1:] for row in padded[:-1]]
     columns = zip(zip(*spread, padded[-1], strict=True), zip(*padded, strict=True), strict=True)
     return ["_".join(dict.fromkeys(filter(None, parts))) if any(own) else "" for parts, own in columns]
 
 
-def _unmarked(row: Row, size: int) -> Row:
+def _unmarked(row: list[str], size: int) -> list[str]:
     """Without its comment mark, which may have had a cell to itself."""
     if not MARK.match(row[0]):
         return row

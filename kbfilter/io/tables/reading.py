@@ -9,7 +9,7 @@ import pandas as pd
 
 from kbfilter.data.columns import find_name
 from kbfilter.io import conventions, files
-from kbfilter.io.tables.cells import NUMBER, Column, share
+from kbfilter.io.tables.cells import NUMBER, Column, decimal_mark, is_value, share
 from kbfilter.io.tables.header import find_header
 from kbfilter.io.tables.sheet import Notation, Sheet
 from kbfilter.io.tables.text import SAMPLE_LINES, TextReader, encoding_of
@@ -43,8 +43,14 @@ def open_sheet(path: files.PathLike, notation: Notation) -> Sheet:
     with files.reading(file, "a table"):
         if suffix == ".xlsx":
             files.require_extra("openpyxl", "xlsx", "reading xlsx")
-            cells = pd.read_excel(file, header=None, dtype=object, keep_default_na=False, na_values=[""])
+            with pd.ExcelFile(file, "openpyxl") as book:
+                pages = (book.parse(n, header=None, dtype=object, na_filter=False) for n in book.sheet_names)
+                cells = next(
+                    (page for page in pages if page[:SAMPLE_LINES].map(str).map(is_value).any(axis=None)), None
+                )
+            cells = pd.DataFrame() if cells is None else cells.mask(cells == "")
             top = [["" if pd.isna(cell) else str(cell) for cell in row] for row in cells[:SAMPLE_LINES].to_numpy()]
+            notation.found[None] = decimal_mark(c for c in cells[:80].to_numpy().flat if isinstance(c, str)) or ""
             names, skipped = find_header(top, source)
             return Sheet.of(cells.set_axis(cells.index + 1)[skipped:], names, source, notation)
         if suffix in (".parquet", ".pq"):

@@ -41,9 +41,9 @@ class Sheet:
         kept = [k for k, name in enumerate(names) if name]
         if repeated := [k for k in kept if names.index(names[k]) < k]:
             raise InputError(f"{source}, header line, column {repeated[0] + 1}: {names[repeated[0]]!r} is there twice")
-        if (is_spilled := ~is_blank[:, max(kept, default=-1) + 1 :].all(1)).any():
-            raise InputError(f"{source}, line {cells.index[is_spilled][0]} has more cells than the header has names")
-        is_full = ~is_blank[:, kept].all(1)
+        if len(spilled := cells.index[~np.asarray(is_blank[:, max(kept, default=-1) + 1 :].all(1))]):
+            raise InputError(f"{source}, line {spilled[0]} has more cells than the header has names")
+        is_full = ~np.asarray(is_blank[:, kept].all(1))
         is_between = np.logical_or.accumulate(is_full) & np.logical_or.accumulate(is_full[::-1])[::-1]
         rows = cells.iloc[np.flatnonzero(is_full), kept].set_axis([names[k] for k in kept], axis=1)
         return cls(source, rows, notation, tuple(cells.index[~is_full & is_between]))

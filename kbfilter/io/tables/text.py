@@ -7,21 +7,21 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import chain
 
 import charset_normalizer
+import clevercsv
 import numpy as np
 import pandas as pd
 
 from kbfilter.core.errors import InputError
 from kbfilter.data.columns import spelling_free
 from kbfilter.io.tables.cells import NUMBER, decimal_mark, is_value
-from kbfilter.io.tables.header import find_header
+from kbfilter.io.tables.header import MARK, find_header
 from kbfilter.io.tables.sheet import Notation, Sheet
 
 SAMPLE_LINES = 400
 LONE = "\x1f"  # separates nothing
-COMMENT = re.compile(r"\s*(?:#(?!N/A|[A-Z/0]+[!?])|%|//)+(?: +[^\W\d]|\D*$)")
+COMMENT = re.compile(MARK.pattern + r"(?:(?<= )[^\W\d]|\D*$)")
 
 
 def encoding_of(content: bytes, source: str) -> str:
@@ -45,12 +45,7 @@ class TextReader:
 
     @classmethod
     def of(cls, sample: Sequence[str], source: str, notation: Notation, marks: str = "\t;|, ") -> "TextReader":
-        """The separator is the first of the marks that sets a value free in the last lines."""
-        last = [line for line in sample if re.search(r"\d", line) and not COMMENT.match(line)][-3:] or sample
-        bare = [re.sub(r'"[^"]*"', "0", line).replace(",\t", ",") for line in last]
-        freed = {m: sum(m in line and any(is_value(c.strip()) for c in line.split(m)) for line in bare) for m in marks}
-        found = (mark for mark in marks if 2 * freed[mark] > len(bare))
-        separator = next(chain(found, (mark for mark in marks.strip(" ") if mark in "".join(bare[-1:])), LONE))
+        separator = _separator([line for line in sample if line.strip()], marks)
         rows = [_cells(line, separator) for line in sample]
         names, skipped = find_header(rows, source)
         if len(names) == 1 and separator in ", ":  # then these are part of the numbers
@@ -65,6 +60,7 @@ class TextReader:
         body, numbers, width, mark = io.BytesIO(), array("q"), len(self.names), self.separator
         for number, line in lines:
             if not COMMENT.match(line) and (line.strip(" \n") or len(self.names) == 1):
+                line = "nan\n" if line.strip() == '""' else line  # how pandas writes a lone column's NaN
                 body.write(line.replace("\0", "\ufffd").encode())
                 numbers.append(number)
                 width = max(width, len(line.split()) if mark == " " else line.count(mark) + 1)
@@ -84,12 +80,26 @@ class TextReader:
             decimal="," if (self.notation.decimal or self.notation.found[None]) == "," != mark else ".",
             float_precision="round_trip",
         ).pipe(lambda table: table.set_axis(np.array(numbers)[: len(table)]))
-        if len(cells) < len(numbers):  # some cell runs over several lines
-            for line, _ in cells.map(str).stack().loc[lambda c: c.str.count(f"\n.*{re.escape(mark)}\\s*\\d") > 0].index:
-                raise InputError(f"{self.source}, line {line} opens a quotation that swallows the rows below it")
+        swallowed = rf"\n.*{re.escape(mark)}\s*\d"
+        for _, column in cells.items() if len(cells) < len(numbers) else ():  # some cell runs over several lines
+            if (is_long := column.astype(str).str.contains(swallowed)).any():
+                raise InputError(f"{self.source}, line {is_long.idxmax()} opens a quotation that takes in later rows")
         if mark == " " and (is_short := cells[len(self.names) - 1].isna()).any():
             raise InputError(f"{self.source}, line {is_short.idxmax()} lacks a cell, and spaces do not show which")
         return Sheet.of(cells, self.names, self.source, self.notation)
+
+
+def _separator(lines: Sequence[str], marks: str) -> str:
+    """clevercsv chooses among the marks that stand beside values in the last lines."""
+    last = [line for line in lines if re.search(r"\d", line) and not COMMENT.match(line)][-3:] or lines[-1:]
+    beside = {
+        m: sum(m in n.strip(" ") and any(is_value(c.strip(' \n"')) for c in n.split(m)) for n in last) for m in marks
+    }
+    likely = [m for m in marks if 2 * beside[m] > len(last)] or [m for m in marks.strip(" ") if m in "".join(last)]
+    if likely and likely[0] not in ", ":  # then titles without it, and the spaces in dates, would only mislead
+        lines, likely = [line for line in lines if likely[0] in line], [mark for mark in likely if mark != " "]
+    dialect = clevercsv.Sniffer().sniff("".join(lines[-40:])[-20_000:], likely) if len(likely) > 1 else None
+    return str(dialect.delimiter) if dialect and dialect.delimiter else [*likely, LONE][0]
 
 
 def _cells(line: str, separator: str) -> list[str]:
