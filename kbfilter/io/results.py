@@ -17,7 +17,7 @@ from kbfilter.recovery.estimate import Stored
 
 DIAGNOSTICS = (
     "observed_channels", "log_likelihood", "surprise", "outlier", "lost", "outside_training",
-    "effective_atoms", "repaired_mass",
+    "effective_atoms", "repaired_mass", "suspect_channels", "suspect_channel",
 )  # fmt: skip
 SPACE = {
     "centre": "state_centre",
