@@ -115,8 +115,8 @@ def test_bad_files_get_a_clear_error(model, tmp_path):
     faults = {
         "damaged": lambda: path.write_bytes(whole[: len(whole) // 2]),
         "not a kbfilter model": lambda: xr.Dataset({"a": 1}).to_netcdf(path, engine="h5netcdf"),
-        "format version 99": lambda: dataset.assign_attrs(kbfilter_format=99).to_netcdf(path),
-        "checksum": lambda: dataset.assign(float64=dataset["float64"] + 1).to_netcdf(path),
+        "format version 99": lambda: dataset.assign_attrs(kbfilter_format=99).to_netcdf(path, engine="h5netcdf"),
+        "checksum": lambda: dataset.assign(float64=dataset["float64"] + 1).to_netcdf(path, engine="h5netcdf"),
         "no file": path.unlink,
     }
     for message, spoil in faults.items():
