@@ -1,5 +1,6 @@
 """Array helpers that every layer shares."""
 
+import math
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import lapack
+
+from kbfilter.core.compiled import compiled, plain
 
 Array = NDArray[Any]
 
@@ -37,12 +40,25 @@ def effective_count(weights: Array) -> Array:
 
 def systematic_indices(weights: Array, count: int, offset: float = 0.5) -> Array:
     """`count` sorted indices in proportion to non-negative `weights` (systematic resampling)."""
-    # In fixed point, as a running sum of integers is five times as fast as one of floats.
-    ends = (weights * (count * 2.0**32 / float(weights.sum()))).astype(np.int64)
-    ends[0] += int(offset * 2**32)
-    ends = ends.cumsum() >> 32
-    ends[-1] = count  # whatever the rounding
-    return np.bincount(ends)[:count].cumsum()
+    chosen = np.zeros(count + 1, np.intp)
+    _resample(plain(weights), float(offset), chosen)
+    return chosen[:count]
+
+
+@compiled
+def _resample(weights: Array, offset: float, chosen: Array) -> None:
+    """Each atom marks the place where its copies end, and the running count of marks is the answer."""
+    count, total = len(chosen) - 1, 0.0
+    for atom in range(len(weights)):
+        total += weights[atom]
+    end, scale = offset, count / total
+    for atom in range(len(weights) - 1):
+        end += weights[atom] * scale
+        chosen[int(end) if 0 <= end < count else count] += 1
+    marks = 0
+    for place in range(count):
+        marks += chosen[place]
+        chosen[place] = marks
 
 
 def rough_order(values: Array) -> Array:
@@ -57,6 +73,33 @@ def rough_order(values: Array) -> Array:
 @cache
 def _positions(count: int) -> tuple[Array, int]:
     return np.arange(count, dtype=np.int32), 2 ** (count - 1).bit_length() - 1
+
+
+def whiten(covariances: Array) -> Array:
+    """The inverses of the lower Cholesky factors of `covariances` (..., d, d). Cost: d³ / 3 each."""
+    stack = plain(covariances).reshape(-1, *covariances.shape[-2:])
+    whiteners = np.zeros(stack.shape)
+    _whiten(stack, whiteners)
+    return whiteners.reshape(covariances.shape)
+
+
+@compiled
+def _whiten(covariances: Array, whiteners: Array) -> None:
+    """Row j is coordinate j less its regression on those before it, scaled to unit variance."""
+    for n in range(len(covariances)):
+        for j in range(covariances.shape[1]):
+            variance, whiteners[n, j, j] = covariances[n, j, j], 1.0
+            for i in range(j):
+                slope = 0.0
+                for k in range(i + 1):
+                    slope += whiteners[n, i, k] * covariances[n, j, k]
+                for k in range(i + 1):
+                    whiteners[n, j, k] -= slope * whiteners[n, i, k]
+                variance -= slope * slope
+            least = 1e-15 * covariances[n, j, j]  # below which there is only rounding
+            scale = 1 / math.sqrt(least if variance < least else variance)
+            for k in range(j + 1):
+                whiteners[n, j, k] *= scale
 
 
 def log_sum_exp(values: Array, axis: int) -> Array:

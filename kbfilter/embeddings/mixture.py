@@ -1,5 +1,6 @@
 """Gaussian mixtures, many at once: the one form of every recovered density and every learned noise."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -7,7 +8,8 @@ from functools import cache, cached_property
 import numpy as np
 from scipy.special import ndtri
 
-from kbfilter.core.arrays import Array, log_sum_exp, pad_to
+from kbfilter.core.arrays import Array, log_sum_exp, pad_to, whiten
+from kbfilter.core.compiled import compiled, plain
 from kbfilter.core.tags import stored
 
 
@@ -28,6 +30,12 @@ class Mixture:
     weights: Array  # (step, component)
     means: Array  # (step, component, coordinate)
     covariances: Array  # (step, component, coordinate, coordinate)
+
+    @classmethod
+    def blank(cls, steps: int, components: int, size: int) -> "Mixture":
+        """All padding, to be filled in."""
+        shape = (steps, components, size)
+        return cls(np.zeros(shape[:2]), np.zeros(shape), np.zeros((*shape, size)) + np.eye(size))
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -52,7 +60,15 @@ class Mixture:
 
     @cached_property
     def whiteners(self) -> Array:
-        return np.linalg.inv(self.roots)
+        """The inverses of the roots."""
+        return whiten(self.covariances)
+
+    @property
+    def log_heights(self) -> Array:
+        """(step, component): the log of each weighted component at its own mean."""
+        with np.errstate(divide="ignore"):
+            logs = np.log(self.weights) + np.log(np.diagonal(self.whiteners, axis1=2, axis2=3)).sum(-1)
+        return np.asarray(logs - self.size / 2 * np.log(2 * np.pi))
 
     @property
     def spreads(self) -> Array:
@@ -70,8 +86,12 @@ class Mixture:
 
     def covariance(self) -> Array:
         gaps = self.means - self.mean()[:, None]
-        around_mean = self.covariances + gaps[..., None] * gaps[..., None, :]
-        return np.asarray(np.einsum("tk,tkde->tde", self.weights, around_mean))
+        between = np.einsum("tk,tkd,tke->tde", self.weights, gaps, gaps)
+        return np.asarray(np.einsum("tk,tkde->tde", self.weights, self.covariances) + between)
+
+    def variance(self) -> Array:
+        squares = (self.means - self.mean()[:, None]) ** 2 + np.diagonal(self.covariances, axis1=2, axis2=3)
+        return np.asarray(np.einsum("tk,tkd->td", self.weights, squares))
 
     def marginal(self, coordinates: Array) -> "Mixture":
         covariances = self.covariances[:, :, coordinates][..., coordinates]
@@ -84,26 +104,22 @@ class Mixture:
     def log_terms(self, points: Array) -> Array:
         """Log of each weighted component (step, component, point) at `points` (step or 1, point, coordinate)."""
         white = self.whiteners @ (points.mT[:, None] - self.means[..., None])
-        with np.errstate(divide="ignore"):
-            heights = np.log(self.weights) - np.log(np.diagonal(self.roots, axis1=2, axis2=3)).sum(-1)
-        heights -= self.size / 2 * np.log(2 * np.pi)
-        return np.asarray(heights[..., None] - 0.5 * np.einsum("tkdp,tkdp->tkp", white, white))
+        return np.asarray(self.log_heights[..., None] - 0.5 * np.einsum("tkdp,tkdp->tkp", white, white))
 
     def log_density(self, points: Array) -> Array:
         """(step, point), with shapes as for `log_terms`."""
         return log_sum_exp(self.log_terms(points), 1)
 
+    def choose(self, uniforms: Array) -> Array:
+        """The components (step, sample) that `uniforms` (step or 1, sample) pick."""
+        edges = self.weights.cumsum(1)
+        return np.asarray((uniforms[:, None] * edges[:, -1:, None] > edges[:, :-1, None]).sum(1))
+
     def draw(self, uniforms: Array) -> Array:
         """Turn `uniforms` (step or 1, sample, 1 + coordinate) into samples (step, sample, coordinate)."""
-        edges, normals = self.weights.cumsum(1), ndtri(uniforms[:, :, 1:])
-        chosen = (uniforms[:, None, :, 0] * edges[:, -1:, None] > edges[:, :-1, None]).sum(1)
-        chosen += self.components * np.arange(len(self))[:, None]
-        means, roots = self.means.reshape(-1, self.size), self.roots.reshape(-1, self.size, self.size)
-        # Coordinate by coordinate, as NumPy is slow along a short last axis.
-        samples = means.T.take(chosen, 1)
-        for j in range(self.size):
-            samples[j:] += roots[:, j:, j].T.take(chosen, 1) * normals[..., j]
-        return np.asarray(samples.transpose(1, 2, 0))
+        chosen, samples = self.choose(uniforms[..., 0]), np.empty((len(self), uniforms.shape[1], self.size))
+        _place(plain(self.means), plain(self.roots), plain(chosen, np.intp), plain(ndtri(uniforms[..., 1:])), samples)
+        return samples
 
     def quadrature(self, count: int, seed: int = 0) -> Array:
         """Equally weighted quasi-random points (step, count, coordinate)."""
@@ -115,23 +131,90 @@ class Mixture:
         steps = np.arange(len(self))[:, None]
         return Mixture(self.weights[steps, order], self.means[steps, order], self.covariances[steps, order])
 
-    def first(self, count: int) -> "Mixture":
-        """Only the first so many components."""
-        return Mixture(self.weights[:, :count], self.means[:, :count], self.covariances[:, :count])
-
     def reduced(self, most: int) -> "Mixture":
-        """Merge all but the first components into one, keeping the mean and covariance."""
+        """At most `most` components, by merging near ones. That keeps the mean, the covariance and separate modes.
+
+        Cost: O(components · d² + components³ + d³) a step.
+        """
         if self.components <= most:
             return self
-        weights, means, covariances = (part[:, most - 1 :] for part in (self.weights, self.means, self.covariances))
-        mass = weights.sum(1, keepdims=True)
-        tail = Mixture(np.where(mass > 0, weights, 1) / np.where(mass > 0, mass, weights.shape[1]), means, covariances)
-        merged = Mixture(mass, tail.mean()[:, None], tail.covariance()[:, None])
-        return blend([self.first(most - 1), merged], np.ones((1, 2)))
+        whole = self.trimmed()
+        # The heaviest component is the yardstick for the others' positions and sizes.
+        whitener = whiten(whole.covariances[:, 0])
+        positions = (whole.means - whole.means[:, :1]) @ whitener.mT
+        sizes = np.einsum("tde,tkde->tk", whitener.mT @ whitener, whole.covariances) / self.size
+        groups = np.tile(np.arange(whole.components), (len(self), 1))
+        costs = np.empty((whole.components, whole.components))
+        _group(whole.weights.astype(float), plain(positions), plain(sizes), int(most), costs, groups)
+        return whole._merged(groups)
+
+    def _merged(self, groups: Array) -> "Mixture":
+        """One component for each group, where `groups` (step, component) names a member of each one's group."""
+        names = np.arange(self.components)
+        is_in = groups[:, None] == names[:, None]
+        masses = (is_in @ self.weights[..., None])[..., 0]
+        kept = np.argsort(-masses, 1, kind="stable")[:, : (masses > 0).sum(1).max(initial=1)]
+        masses = np.take_along_axis(masses, kept, 1)
+        shares = (groups[:, None] == kept[..., None]) * self.weights[:, None]
+        shares = np.where(masses[..., None] > 0, shares / masses[..., None].clip(1e-300), names == 0)
+        means = shares @ self.means
+        gaps = self.means[:, None] - means[:, :, None]
+        between = (gaps * shares[..., None]).mT @ gaps
+        within = shares @ self.covariances.reshape(*self.weights.shape, self.size**2)
+        return Mixture(masses, means, within.reshape(between.shape) + (between + between.mT) / 2)
+
+
+@compiled
+def _place(means: Array, roots: Array, chosen: Array, normals: Array, samples: Array) -> None:
+    for step in range(len(samples)):
+        noise = normals[step % len(normals)]
+        for sample in range(len(noise)):
+            k = chosen[step, sample]
+            for j in range(means.shape[2]):
+                value = means[step, k, j]
+                for i in range(j + 1):
+                    value += roots[step, k, j, i] * noise[sample, i]
+                samples[step, sample, j] = value
+
+
+@compiled
+def _group(weights: Array, positions: Array, sizes: Array, most: int, costs: Array, groups: Array) -> None:
+    """Join the cheapest pair until `most` groups are left. The other arguments are used up.
+
+    A pair costs its weighted squared distance in its own spreads (Ward 1963), plus the entropy that is gained by
+    evening out two sizes (Runnalls 2007, for round Gaussians).
+    """
+    for step in range(len(weights)):
+        weight, position, size, count = weights[step], positions[step], sizes[step], 0
+        for k in range(len(weight)):
+            count += weight[k] > 0
+        changed = -1
+        for _ in range(count - most):
+            least, a, b = math.inf, 0, 0
+            for i in range(count):
+                for k in range(i + 1, count if weight[i] > 0 else 0):
+                    if weight[k] > 0 and (changed < 0 or changed == i or changed == k):
+                        both, distance = weight[i] + weight[k], 0.0
+                        for j in range(position.shape[1]):
+                            distance += (position[i, j] - position[k, j]) * (position[i, j] - position[k, j])
+                        even = (weight[i] * size[i] + weight[k] * size[k]) / both
+                        costs[i, k] = weight[i] * weight[k] / both * distance / even
+                        costs[i, k] += weight[i] * math.log(even / size[i]) + weight[k] * math.log(even / size[k])
+                    if weight[k] > 0 and costs[i, k] < least:
+                        least, a, b = costs[i, k], i, k
+            share = weight[b] / (weight[a] + weight[b])
+            size[a] += share * (size[b] - size[a])
+            for j in range(position.shape[1]):
+                position[a, j] += share * (position[b, j] - position[a, j])
+            weight[a], weight[b], changed = weight[a] + weight[b], 0.0, a
+            for k in range(count):
+                groups[step, k] = a if groups[step, k] == b else groups[step, k]
 
 
 def chain(parts: Sequence[Mixture]) -> Mixture:
     """Join mixtures along time."""
+    if len(parts) == 1:
+        return parts[0]
     width = max(part.components for part in parts)
     return Mixture(
         np.concatenate([pad_to(part.weights, width, 1, 0.0) for part in parts]),
