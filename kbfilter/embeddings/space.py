@@ -13,6 +13,7 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
 
 TURN = 2 * np.pi
+RESTING = 0.005  # a state saturates if it lies on a bound in more than this share of the rows
 
 
 def wrap(radians: Array) -> Array:
@@ -88,6 +89,13 @@ class Space:
     def is_bounded(self) -> bool:
         return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
 
+    @cached_property
+    def folds(self) -> tuple[Array, Array]:
+        """The period after which folding repeats, or 0, and a bound that it mirrors in, or NaN."""
+        periods = np.where(self.angles, TURN, np.nan_to_num(2 * (self.high - self.low), posinf=0))
+        mirrors = np.where(np.isfinite(self.low), self.low, np.where(np.isfinite(self.high), self.high, np.nan))
+        return periods.astype(float), mirrors.astype(float)
+
     @property
     def log_volume(self) -> float:
         """What a log density loses on its way from standard units to the user's."""
@@ -100,16 +108,23 @@ class Space:
         return np.asarray(standard * self.scale + self.centre)
 
     def restore_within(self, standard: Array) -> Array:
-        """As `restore`, but rounding never takes a value past a bound."""
+        """As `restore`, but rounding never takes a value past a bound, or off one."""
         values = self.restore(standard)
-        return values if self.is_flat else values.clip(*self.limits)
+        if not self.is_bounded:
+            return values
+        low, high = self.limits
+        return np.where(standard <= self.low, low, np.where(standard >= self.high, high, values.clip(low, high)))
 
     @cached_property
     def limits(self) -> tuple[Array, Array]:
-        """The bounds in the user's units, a hair inside."""
-        low, high = self.restore(self.low), self.restore(self.high)
-        hair = 4e-16 * (abs(self.centre) + abs(np.nan_to_num([low, high], posinf=0, neginf=0)).max(0))
-        return low + hair, high - hair
+        """The bounds in the user's units: to the digit if they were round numbers, and otherwise a hair inside."""
+        ends = self.restore(np.array([self.low, self.high]))
+        hair = 4e-16 * (abs(self.centre) + abs(np.nan_to_num(ends, posinf=0, neginf=0)).max(0))
+        limits = ends + np.array([hair, -hair])
+        for digits in range(14, -1, -1):
+            rounded = np.vectorize(lambda end, digits=digits: float(f"{end:.{digits}g}") if digits else 0.0)(ends)
+            limits = np.where(self.standardise(rounded) == [self.low, self.high], rounded, limits)
+        return limits[0], limits[1]
 
     def select(self, coordinates: Array) -> "Space":
         return Space(*(part[coordinates] for part in (self.centre, self.scale, self.angles, self.low, self.high)))
@@ -134,10 +149,16 @@ class Space:
         low, high = low.clip(self.low), high.clip(max=self.high)
         return np.where(self.angles, -np.pi, low), np.where(self.angles, np.pi, high)
 
-    def fold(self, standard: Array) -> Array:
-        """Wrap angles and reflect off bounds. Coordinates are on the last axis."""
+    def stops(self, states: Array) -> tuple[Array, Array]:
+        """The lower and upper bounds on which some of `states` (row, coordinate) rest; the others are infinite."""
+        is_low, is_high = ((abs(states - end) < 1e-5).mean(0) > RESTING for end in (self.low, self.high))
+        return np.where(is_low, self.low, -np.inf), np.where(is_high, self.high, np.inf)
+
+    def fold(self, standard: Array, stops: tuple[Array, Array] | None = None) -> Array:
+        """Wrap angles and reflect off bounds, but stay on any `stops`. Coordinates are on the last axis."""
         folded = self.wrapped(standard)
         if self.is_bounded:
+            folded = folded if stops is None else folded.clip(*stops)
             with np.errstate(invalid="ignore"):
                 laps = 2 * (self.high - self.low)  # there and back again
                 folded = np.where(np.isfinite(laps), self.low + (folded - self.low) % laps, folded)

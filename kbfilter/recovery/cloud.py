@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtri
 
 from kbfilter.core.arrays import Array, effective_count, systematic_indices
 from kbfilter.embeddings.belief import USUAL_KERNEL, Belief
@@ -19,6 +19,7 @@ from kbfilter.recovery.repair import repair
 
 FINEST = 1e-7  # single precision resolves no less
 GOLDEN = 0.6180339887
+COMPACT = 0.7  # radians either way, within which the mean of some angles is as good as their mean direction
 
 
 class Cloud(ABC):
@@ -35,6 +36,10 @@ class Cloud(ABC):
     @abstractmethod
     def mean(self) -> Array:
         """(step, coordinate), where no coordinate is an angle."""
+
+    @abstractmethod
+    def outline(self, coordinates: Array) -> tuple[Array, Array, Array]:
+        """The atoms' positions and spreads, which broadcast to (step, coordinate, atom), and weights (step, atom)."""
 
     @abstractmethod
     def recover(self, space: Space, most_components: int) -> Mixture:
@@ -63,8 +68,7 @@ class Gaussians(Cloud):
     @classmethod
     def gather(cls, beliefs: Sequence[Belief], size: int) -> "Gaussians":
         """The first `size` coordinates of beliefs whose atoms are Gaussians."""
-        shape = len(beliefs), max(len(belief.weights) for belief in beliefs)
-        density = Mixture(np.zeros(shape), np.zeros((*shape, size)), np.tile(np.eye(size), (*shape, 1, 1)))
+        density = Mixture.blank(len(beliefs), max(len(belief.weights) for belief in beliefs), size)
         for step, belief in enumerate(beliefs):
             assert belief.covariances is not None
             used = step, slice(len(belief.weights))
@@ -81,8 +85,12 @@ class Gaussians(Cloud):
     def mean(self) -> Array:
         return self.density.mean()
 
+    def outline(self, coordinates: Array) -> tuple[Array, Array, Array]:
+        density = self.density
+        return density.means[..., coordinates].mT, density.spreads[..., coordinates].mT, density.weights
+
     def recover(self, space: Space, most_components: int) -> Mixture:
-        return self.density.trimmed().reduced(most_components)
+        return on_one_turn(self.density.trimmed(), space).reduced(most_components)
 
     def atoms(self) -> tuple[Array, Array]:
         """A cross of sigma points about each Gaussian, which has its mean and covariance."""
@@ -136,6 +144,10 @@ class Points(Cloud):
         sums = (self.points @ weights[..., None])[..., 0]  # step by step, so no step's rounding depends on the others
         return np.asarray(sums / weights.sum(1, keepdims=True), float)
 
+    def outline(self, coordinates: Array) -> tuple[Array, Array, Array]:
+        smoothing = np.maximum(self.resolution.blur, self.resolution.fallback)[coordinates, None]
+        return self.points[:, coordinates], smoothing.astype(self.points.dtype), self._valid_weights
+
     def recover(self, space: Space, most_components: int) -> Mixture:
         resolution = self.resolution._replace(blur=np.maximum(self.resolution.blur, FINEST))
         points, weights = thin(self.points, self._valid_weights, resolution.most_atoms)
@@ -160,24 +172,57 @@ class Points(Cloud):
         return self.weights if self.weights.min(initial=0) >= 0 else repair(self.points[0], self.weights)
 
 
+def compact_mean(clouds: Sequence[Cloud], shares: Array, coordinates: Array, space: Space) -> Array:
+    """The mean (step, coordinate) of the `clouds` on some `coordinates`, whose space is given.
+
+    It is NaN at a step whose atoms spread over a wide angle or come near a bound, where smoothing them would move it.
+    """
+    outlines = [cloud.outline(coordinates) for cloud in clouds]
+    positions, _, weights = outlines[0]
+    centre = np.take_along_axis(positions, weights.argmax(1)[:, None, None], 2)
+    gaps = [space.wrapped((positions - centre).mT).mT for positions, _, _ in outlines]
+    weighted = [weights * (shares[:, k] / weights.sum(1))[:, None].astype(weights.dtype) for k, (_, _, weights) in enumerate(outlines)]
+    shift = np.sum([np.vecdot(own, weights[:, None]) for own, weights in zip(gaps, weighted, strict=True)], 0)
+    mean = centre[..., 0].astype(float) + shift
+    reach = np.where(space.angles, COMPACT, np.minimum(mean - space.low, space.high - mean) / 2)
+    stray = sum(
+        np.vecdot(abs(own - shift[..., None]) > reach[..., None].astype(own.dtype) - 3 * spreads, weights[:, None])
+        for own, (_, spreads, _), weights in zip(gaps, outlines, weighted, strict=True)
+    )
+    return np.where(np.max(stray, 1, keepdims=True) < 1e-4, mean, np.nan)
+
+
+def on_one_turn(mixture: Mixture, space: Space) -> Mixture:
+    """The same density, with every component's angles within half a turn of the first one's."""
+    if not space.has_angles:
+        return mixture
+    return replace(mixture, means=space.above(mixture.means[:, :1] - np.pi, mixture.means))
+
+
 def _unfolded(points: Array, weights: Array, space: Space) -> Array:
     """Atoms on a line that fold back to the same ones, but whose density has no sharp edge to smooth over.
 
     Each circle is cut opposite its mean direction. Then some of the atoms near a cut or a bound step across it.
     """
-    points = np.array(np.broadcast_to(points, (len(weights), *points.shape[1:])), float)
+    points = np.array(np.broadcast_to(points, (len(weights), *points.shape[1:])), np.float32)
+    weights = weights.astype(np.float32, copy=False)
     for j in np.flatnonzero(space.is_folded):
-        values, low, high = points[:, j], space.low[j], space.high[j]
+        values, (low, high) = points[:, j], np.tile([[space.low[j]], [space.high[j]]], len(points))
         if space.angles[j]:
-            middle = np.angle((np.exp(1j * values) * weights).sum(1, keepdims=True))
-            values, low, high = middle + wrap(values - middle), middle - np.pi, middle + np.pi
-        spread = np.sqrt((weights * (values - (weights * values).sum(1, keepdims=True)) ** 2).sum(1, keepdims=True))
+            middle = np.arctan2(np.vecdot(np.sin(values), weights), np.vecdot(np.cos(values), weights))
+            values[:], low, high = middle[:, None] + wrap(values - middle[:, None]), middle - np.pi, middle + np.pi
+        mean = np.vecdot(values, weights)
+        width = 0.7 * np.sqrt(np.vecdot((values - mean[:, None]) ** 2, weights)).astype(float) + 1e-30
+        is_near = (values < (low + 4 * width)[:, None]) | (values > (high - 4 * width)[:, None])
+        steps = np.flatnonzero(np.vecdot(is_near, weights) > 1e-4)
+        values, low, high = values[steps], low[steps, None], high[steps, None]
         is_low = values - low < high - values
         edge = np.where(is_low, low, high)
         across = values + np.where(is_low, TURN, -TURN) if space.angles[j] else 2 * edge - values
         # Dealt evenly along the coordinate, so that the choice adds next to no noise.
-        lots = (values.argsort(1).argsort(1) * GOLDEN + 0.5) % 1
-        points[:, j] = np.where(lots < ndtr(-abs(values - edge) / (0.7 * spread + 1e-300)), across, values)
+        reaches = np.empty(values.shape)
+        np.put_along_axis(reaches, values.argsort(1), -ndtri((np.arange(values.shape[1]) * GOLDEN + 0.5) % 1), 1)
+        points[steps, j] = np.where(abs(values - edge) < reaches * width[steps, None], across, values)
     return points
 
 

@@ -1,34 +1,24 @@
 """A mixture folded into the state space: wrapped round angles, and reflected off bounds.
 
 Folding moves mass and never loses it, so the result has mass 1 exactly where the state can be. Its density
-is the sum of the mixture's mirror images, and its samples are the mixture's samples, folded.
+is the mixture's, summed over the images of a point, and its samples are the mixture's samples, folded.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
 from kbfilter.core.arrays import Array, blocks, pad_to
-from kbfilter.embeddings.mixture import Mixture, blend, sobol
-from kbfilter.embeddings.space import TURN, Space, wrap
+from kbfilter.core.compiled import compiled, plain
+from kbfilter.embeddings.mixture import Mixture
+from kbfilter.embeddings.space import TURN, Space
+from kbfilter.recovery.folding import REACH
 
-NEGLIGIBLE = 1e-8
-FEW_CELLS = 50_000
-
-
-@dataclass(frozen=True)
-class Chart:
-    """The density as a sum of Gaussians, valid between `low` and `high` (step, coordinate)."""
-
-    images: Mixture
-    low: Array
-    high: Array
-
-    def __getitem__(self, steps: slice | Array) -> "Chart":
-        return Chart(self.images[steps], self.low[steps], self.high[steps])
+MOST_IMAGES = 32  # of one point under one component
+FAINT = 1e-5
 
 
 @dataclass(frozen=True)
@@ -42,29 +32,17 @@ class Density:
     def __getitem__(self, steps: slice | Array) -> "Density":
         return Density(self.unfolded[steps], self.space)
 
-    def groups(self, cost: Callable[[int], int]) -> Iterator[tuple["Density", Array]]:
-        """A few steps at a time, with their positions. `cost` is a step's temporary numbers, given its components.
+    def each(self, work: Callable[["Density", slice], Array], cells: int = 0) -> Array:
+        """Join what `work` makes (step, ...) of a few steps at a time, each of which needs about `cells` numbers.
 
-        Steps with about as many components go together, so that little is spent on padding.
+        Results of unequal widths are padded with NaN.
         """
-        whole = self.unfolded
-        if len(self) * cost(whole.components) < FEW_CELLS:
-            yield self, np.arange(len(self))
-            return
-        used = whole.components - (whole.weights[:, ::-1] > 0).argmax(1)
-        kinds = np.ceil(np.log(used) / np.log(1.4))
-        for alike in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
-            narrow = whole.first(used[alike].max())
-            for rows in blocks(len(alike), cost(narrow.components), 8 * FEW_CELLS):
-                yield Density(narrow[alike[rows]], self.space), alike[rows]
-
-    def each(self, work: Callable[["Density", Array], Array], cost: Callable[[int], int]) -> Array:
-        """Join what `work` makes (step, ...) of the `groups`. Results of unequal widths are padded with NaN."""
-        found, steps = zip(*[(work(part, steps), steps) for part, steps in self.groups(cost)], strict=True)
+        parts = blocks(len(self), cells + 4 * self.unfolded.components * self.space.size**2, 1_000_000)
+        found = [work(self[steps], steps) for steps in parts]
         if found[0].ndim > 1:
             width = max(part.shape[1] for part in found)
-            found = tuple(pad_to(part, width, 1, np.nan) for part in found)
-        return np.asarray(np.concatenate(found)[np.concatenate(steps).argsort()])
+            found = [pad_to(part, width, 1, np.nan) for part in found]
+        return np.concatenate(found)
 
     def marginal(self, coordinates: Array) -> "Density":
         return Density(self.unfolded.marginal(coordinates), self.space.select(coordinates))
@@ -72,52 +50,68 @@ class Density:
     @cached_property
     def mixture(self) -> Mixture:
         """No component is wider than half its range, so that a few images suffice."""
-        if self.space.is_flat:
-            return self.unfolded
-        widest = np.where(self.space.angles, TURN, self.space.high - self.space.low) / 2
-        shrink = np.minimum(widest / self.unfolded.spreads, 1)
-        return replace(self.unfolded, covariances=self.unfolded.covariances * shrink[..., None] * shrink[..., None, :])
+        space, mixture = self.space, self.unfolded
+        if space.is_flat:
+            return mixture
+        shrink = np.minimum(np.where(space.angles, TURN, space.high - space.low) / 2 / mixture.spreads, 1)
+        if shrink.min(initial=1) == 1:
+            return mixture
+        return replace(mixture, covariances=mixture.covariances * (shrink[..., None] * shrink[..., None, :]))
 
     @cached_property
     def resultant(self) -> Array:
-        """E exp(i x) (step, coordinate). Its angle is the mean direction; it is short where there is none."""
-        mixture = self.mixture
-        return np.asarray(np.einsum("tk,tkd->td", mixture.weights, np.exp(1j * mixture.means - mixture.spreads**2 / 2)))
+        """E exp(i x) (step, coordinate) of each angle, and else 0. It is short where there is no mean direction."""
+        mixture, angles = self.mixture, self.space.angles
+        resultant = np.zeros((len(self), len(angles)), complex)
+        terms = np.exp(1j * mixture.means[..., angles] - mixture.spreads[..., angles] ** 2 / 2)
+        resultant[:, angles] = np.einsum("tk,tkd->td", mixture.weights, terms)
+        return resultant
 
     @cached_property
-    def chart(self) -> Chart:
-        """With each circle cut opposite its mean direction."""
-        return self.chart_around(np.angle(self.resultant) if self.space.has_angles else np.zeros(1))
+    def ends(self) -> tuple[Array, Array]:
+        """Where each coordinate starts and stops (step, coordinate). A circle is cut opposite its mean direction."""
+        space, middle = self.space, np.angle(self.resultant)
+        return np.where(space.angles, middle - np.pi, space.low), np.where(space.angles, middle + np.pi, space.high)
 
-    def chart_around(self, middle: Array) -> Chart:
-        space, images = self.space, self.mixture
-        shape = (len(self), space.size)
-        middle = np.broadcast_to(middle, shape)
-        low, high = (
-            np.where(space.angles, middle - np.pi, space.low),
-            np.where(space.angles, middle + np.pi, space.high),
-        )
-        if space.has_angles:
-            images = replace(
-                images,
-                means=np.where(space.angles, middle[:, None] + wrap(images.means - middle[:, None]), images.means),
-            )
-        for j in np.flatnonzero(space.is_folded).tolist():
-            mirrors = [_image(images, j, sign, shift, low, high) for sign, shift in _mirrors(space, j)]
-            images = blend([images, *mirrors], np.ones((1, 1 + len(mirrors))))
-        return Chart(images, low, high)
+    @cached_property
+    def marginals(self) -> tuple[Array, Array, Array, Array, Array]:
+        """Weights, means, spreads, periods and mirrors, as compiled loops take them."""
+        mixture = self.mixture
+        return plain(mixture.weights), plain(mixture.means), plain(mixture.spreads), *self.space.folds
 
     def log_density(self, points: Array) -> Array:
         """(step, point) at `points` (step or 1, point, coordinate); NaN at a point that has one."""
-        space, count = self.space, points.shape[1]
-        logs = np.empty((len(self), count))
-        for part, steps in self.groups(lambda components: 2 * components * space.size * count):
-            chart, own = part.chart, points if len(points) == 1 else points[steps]
-            for some in blocks(count, len(part) * chart.images.components * space.size, cells=200_000):
-                logs[steps, some] = chart.images.log_density(space.above(chart.low[:, None], own[:, some]))
-        if not space.is_flat:
-            logs[~space.contains(points) & ~np.isnan(logs)] = -np.inf
+        count = points.shape[1]
+
+        def evaluated(part: Density, steps: slice) -> Array:
+            own = plain(points if len(points) == 1 else points[steps]).reshape(-1, self.space.size)
+            return part.log_density_at(np.repeat(np.arange(len(part)), count), own).reshape(len(part), count)
+
+        logs = self.each(evaluated, count)
+        if self.space.is_bounded:
+            logs[~self.space.contains(points) & ~np.isnan(logs)] = -np.inf
         return logs
+
+    def log_density_at(self, steps: Array, points: Array, pulls: Array | None = None) -> Array:
+        """Of each of `steps` at its own row of `points`, which repeat if they are fewer. Bounds act as mirrors.
+
+        To `pulls` (point, coordinate, 1 + coordinate) are added the gradient of the log density, and beside it the
+        components' precisions, averaged by their shares of the point.
+        """
+        size, logs = self.space.size, np.empty(len(steps))
+        rows = self.mixture.components * MOST_IMAGES
+        work = np.empty((rows, size)), np.empty((rows, size)), np.empty(rows), np.empty(rows, np.intp)
+        slopes = (np.empty((0,) * 4), np.empty((0,) * 3)) if pulls is None else (self._precisions, pulls)
+        _sum_images(plain(steps, np.intp), plain(points), *self._terms, *self.marginals[1:], *work, *slopes, logs)
+        return logs
+
+    @cached_property
+    def _terms(self) -> tuple[Array, Array]:
+        return plain(self.mixture.log_heights), plain(self.mixture.whiteners)
+
+    @cached_property
+    def _precisions(self) -> Array:
+        return plain(self.mixture.whiteners.mT @ self.mixture.whiteners)
 
     def draw(self, uniforms: Array) -> Array:
         return self.space.fold(self.mixture.draw(uniforms))
@@ -126,33 +120,70 @@ class Density:
         """Equally weighted quasi-random points (step, count, coordinate)."""
         return self.space.fold(self.mixture.quadrature(count))
 
-    def stratified(self, count: int) -> tuple[Array, Array]:
-        """Unfolded points (step, component × count, coordinate) and their weights.
 
-        Every component gets its own points, with exactly its mean and covariance.
-        """
-        mixture = self.mixture
-        half = ndtri(sobol(count // 2, mixture.size))
-        noise = np.r_[half, -half] @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
-        points = mixture.means[:, :, None] + noise @ mixture.roots.mT
-        return points.reshape(len(self), mixture.components * count, mixture.size), np.repeat(
-            mixture.weights, count, 1
-        ) / count
+@compiled
+def _sum_images(
+    steps: Array, points: Array, heights: Array, whiteners: Array, means: Array, spreads: Array,
+    periods: Array, mirrors: Array, gaps: Array, signs: Array, logs: Array, owners: Array,
+    precisions: Array, pulls: Array, results: Array,
+) -> None:  # fmt: skip
+    """A point's images multiply with each folded coordinate, so they are built up one coordinate at a time.
 
-
-def _mirrors(space: Space, j: int) -> list[tuple[int, float]]:
-    """The maps x → sign · x + shift whose images fold onto coordinate j."""
-    if space.angles[j]:
-        return [(1, turns * TURN) for turns in (-2, -1, 1, 2)]
-    low, high = space.low[j], space.high[j]
-    mirrors = [(-1, 2 * low), (-1, 2 * high), (1, 2 * (high - low)), (1, 2 * (low - high))]
-    return [(sign, shift) for sign, shift in mirrors if np.isfinite(shift)]
-
-
-def _image(mixture: Mixture, j: int, sign: int, shift: float, low: Array, high: Array) -> Mixture:
-    is_j = np.arange(mixture.size) == j
-    signs = np.where(is_j, sign, 1)
-    means, spread = mixture.means * signs + shift * is_j, mixture.spreads[..., j]
-    inside = ndtr((high[:, [j]] - means[..., j]) / spread) - ndtr((low[:, [j]] - means[..., j]) / spread)
-    weights = np.where(mixture.weights * inside > NEGLIGIBLE, mixture.weights, 0)
-    return Mixture(weights, means, mixture.covariances * np.outer(signs, signs))
+    Each has its `gaps` from the mean of the component that owns it, `signs` that are −1 where it is mirrored, and a
+    log weight. One that is faint, or finds no room, leaves its weight to the sibling nearest the mean. That still gives
+    a density of mass 1, and the exact one unless many correlated coordinates are folded at once.
+    Cost: O(images · d²) a point.
+    """
+    size = points.shape[1]
+    for n in range(len(steps)):
+        t, at, count = steps[n], n % len(points), 0
+        for k in range(heights.shape[1]):
+            if heights[t, k] == -math.inf:
+                continue
+            first, logs[count], owners[count] = count, heights[t, k], k
+            count += 1
+            for j in range(size):
+                period, slope, is_mirrored = periods[j], whiteners[t, k, j, j], not math.isnan(mirrors[j])
+                direct, mirrored = points[at, j] - means[t, k, j], 2 * mirrors[j] - points[at, j] - means[t, k, j]
+                if period:
+                    direct -= period * np.rint(direct / period)
+                    mirrored -= period * np.rint(mirrored / period)
+                gap, other, sign = (mirrored, direct, -1.0) if abs(mirrored) < abs(direct) else (direct, mirrored, 1.0)
+                reach = REACH * spreads[t, k, j]
+                turns = math.floor(reach / period + 0.5) if period else 0
+                for image in range(first, count):
+                    offset = 0.0
+                    for i in range(j):
+                        offset += whiteners[t, k, j, i] * gaps[image, i]
+                    base, z = logs[image], offset + slope * gap
+                    gaps[image, j], signs[image, j], logs[image] = gap, sign, base - z * z / 2
+                    for sibling in range((2 * turns + 1) * (1 + is_mirrored) if turns or abs(other) < reach else 0):
+                        is_other = sibling > 2 * turns
+                        moved = (other if is_other else gap) + period * (sibling % (2 * turns + 1) - turns)
+                        z = offset + slope * moved
+                        log = base - z * z / 2
+                        if sibling == turns or log < logs[image] - 20:
+                            continue
+                        if z * z < -2 * math.log(FAINT) and count - first < MOST_IMAGES:
+                            for i in range(j):
+                                gaps[count, i], signs[count, i] = gaps[image, i], signs[image, i]
+                            gaps[count, j], signs[count, j] = moved, -sign if is_other else sign
+                            logs[count], owners[count] = log, k
+                            count += 1
+                        else:
+                            larger = log if log > logs[image] else logs[image]
+                            logs[image] = larger + math.log1p(math.exp(-abs(log - logs[image])))
+        peak, total = -1e300, 0.0
+        for image in range(count):
+            peak = logs[image] if logs[image] > peak else peak
+        for image in range(count):
+            logs[image] = 0.0 if logs[image] < peak - 30 else math.exp(logs[image] - peak)
+            total += logs[image]
+        results[n] = peak + math.log(total)
+        for image in range(count if len(pulls) else 0):
+            for j in range(size if logs[image] else 0):
+                share, pull = logs[image] / total * signs[image, j], 0.0
+                for i in range(size):
+                    pull -= precisions[t, owners[image], j, i] * gaps[image, i]
+                    pulls[n, j, 1 + i] += share * precisions[t, owners[image], j, i] * signs[image, i]
+                pulls[n, j, 0] += share * pull

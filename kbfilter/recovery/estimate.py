@@ -13,7 +13,8 @@ from kbfilter.embeddings.belief import RESTART, USUAL_KERNEL
 from kbfilter.embeddings.kernels import Kernel
 from kbfilter.embeddings.mixture import Mixture, blend, chain
 from kbfilter.embeddings.space import Space, lift
-from kbfilter.recovery.cloud import Cloud, thin
+from kbfilter.recovery import moments
+from kbfilter.recovery.cloud import Cloud, compact_mean, on_one_turn, thin
 from kbfilter.recovery.density import Density
 
 WIDTHS = np.array([0.5, 0.75, 1.0, 1.4, 2.0, 4.0])
@@ -23,6 +24,7 @@ AS_IS = np.r_[WIDTHS == 1, 0.0]
 MEMBER_COMPONENTS = 10
 MIXTURE_BYTES = 5000
 ATOM_BYTES = 2500
+HEDGE = 0.02  # the most that the broad component adds to a variance while nothing is amiss
 
 
 @stored("region")
@@ -47,7 +49,11 @@ class Region:
 
     def mass_outside(self, mixture: Mixture) -> Array:
         used = mixture.weights > 1e-4
-        distances = self._tree.query(lift(mixture.means[used].T, self.angles).T)[0]
+        # Any training state within reach will do, and the nearest is far dearer to find among many coordinates.
+        places = lift(mixture.means[used].T, self.angles).T
+        distances = self._tree.query(places, eps=100)[0]
+        is_far = distances > self.reach
+        distances[is_far] = self._tree.query(places[is_far], distance_upper_bound=self.reach)[0]
         return np.bincount(np.nonzero(used)[0], mixture.weights[used] * (distances > self.reach), len(mixture))
 
     @cached_property
@@ -57,7 +63,7 @@ class Region:
 
 def stored_sizes(size: int) -> tuple[int, int]:
     """The most components and atoms that a step stores, for a state of this size."""
-    return min(max(MIXTURE_BYTES // (8 * (1 + size + size**2)), 4), 64), ATOM_BYTES // (4 * (size + 1))
+    return min(max(MIXTURE_BYTES // (8 * (1 + size + size**2)), 8), 64), max(ATOM_BYTES // (4 * (size + 1)), 2 * size)
 
 
 def broadened(mixture: Mixture, covariance: Array) -> Mixture:
@@ -80,6 +86,13 @@ class Widening:
         variants = [mixture.widened(width) for width in self.widths[wanted[:-1]]]
         return [*variants, broadened(mixture, covariance)] if wanted[-1] else variants
 
+    def body(self, mixtures: Sequence[Mixture], member_shares: Array) -> Mixture:
+        """As `apply`, but without the broad variant."""
+        shares = self.shares[:, :-1] + 1e-9 * ~self.shares[:, :-1].any(1, keepdims=True)
+        variants = [mixtures[member].widened(self.widths[width]) for member, width in np.argwhere(shares)]
+        weights = (member_shares[:, :, None] * shares)[:, shares > 0]
+        return blend(variants, weights / weights.sum(1, keepdims=True))
+
     def apply(self, mixtures: Sequence[Mixture], member_shares: Array, covariance: Array) -> Mixture:
         """Blend the members' densities, whose shares are (step or 1, member)."""
         variants = [one for k, mixture in enumerate(mixtures) for one in self.variants(k, mixture, covariance)]
@@ -100,9 +113,6 @@ class Stored:
     def __getitem__(self, steps: Array) -> "Stored":
         diagnostics = {name: values[steps] for name, values in self.diagnostics.items()}
         return Stored(self.mixture[steps], self.atoms[steps], self.atom_weights[steps], diagnostics, self.kernel)
-
-    def mean(self) -> Array:
-        return self.mixture.mean()
 
     def embeddings(self) -> tuple[Array, Array]:
         return self.atoms, self.atom_weights
@@ -149,19 +159,78 @@ class Pending:
         return self.clouds[0].kernel
 
     def mean(self) -> Array:
-        if len(self.clouds) == 1:
-            return self.clouds[0].mean()
-        return np.asarray(sum(self.shares[:, [k]] * cloud.mean() for k, cloud in enumerate(self.clouds)))
+        """The mean of the density, which needs recovering only at steps whose atoms come near a fold."""
+        if self.space.is_flat:
+            return self._blended(self.shares)
+        mean = self._promised_mean.copy()
+        if len(steps := np.flatnonzero(np.isnan(mean).any(1))):
+            is_whole = len(steps) == len(self) or "mixture" in vars(self)
+            mean[steps] = moments.mean(Density(self.mixture[steps] if is_whole else self[steps].mixture, self.space))
+        return mean
 
     @cached_property
     def mixture(self) -> Mixture:
         room = stored_sizes(self.space.size)[0]
+        parts = list(blocks(len(self), 4 * MEMBER_COMPONENTS * self.space.size**2))
+        if len(parts) > 1:
+            return chain([self[np.arange(rows.start, rows.stop)].mixture for rows in parts])
         if self.region is None:
-            return self.clouds[0].recover(self.space, min(room, 32))
+            return self._keeping_mean(self.clouds[0].recover(self.space, min(room, 32)), 0)
         mixtures = [cloud.recover(self.space, min(room - 1, MEMBER_COMPONENTS)) for cloud in self.clouds]
-        body = self.widening.apply(mixtures, self.shares, self.region.covariance).reduced(room - 1)
-        floor = np.maximum(self.lost, RESTART)
-        return blend([body, broadened(body, self.region.covariance)], np.c_[1 - floor, floor])
+        body = on_one_turn(self.widening.body(mixtures, self.shares), self.space).reduced(room - 1)
+        broad = self._broad(body.mean(), self.region)
+        # With no sign of being lost, the broad share only keeps log densities bounded, so it must not show in the sd.
+        least = np.minimum(HEDGE * (body.variance() / broad.spreads[:, 0] ** 2).min(1), RESTART)
+        share = np.maximum(broad.weights, least[:, None])
+        whole = Mixture(
+            np.concatenate([body.weights * (1 - share), share], 1),
+            np.concatenate([body.means, broad.means], 1),
+            np.concatenate([body.covariances, broad.covariances], 1),
+        )
+        return self._keeping_mean(whole, 1).trimmed()
+
+    def _blended(self, shares: Array) -> Array:
+        """The members' means as if nothing were folded, averaged by `shares` (step, member)."""
+        return np.asarray(sum(shares[:, [k]] * mean for k, mean in enumerate(self._member_means)))
+
+    @cached_property
+    def _member_means(self) -> list[Array]:
+        return [cloud.mean() for cloud in self.clouds]
+
+    def _broad(self, centre: Array, region: Region) -> Mixture:
+        """One component for all the members' broad shares and for being lost. Only its angles come from `centre`."""
+        lost = self.lost[:, None]
+        shares = self.shares * (lost + (1 - lost) * self.widening.shares[:, -1])
+        weights = shares.sum(1, keepdims=True)
+        own = self._blended(np.where(weights > 0, shares / weights.clip(1e-300), self.shares))
+        covariances = np.broadcast_to(2 * region.covariance, (len(self), 1, *region.covariance.shape))
+        return Mixture(weights, np.where(self.space.angles, centre, own)[:, None], covariances)
+
+    @cached_property
+    def _promised_mean(self) -> Array:
+        """The atoms' mean, which recovery is made to keep. It is NaN at a step where folding would move it."""
+        mean, folded = self._blended(self.shares), np.flatnonzero(self.space.is_folded)
+        space = self.space.select(folded)
+        mean[:, folded] = compact_mean(self.clouds, self.shares, folded, space)
+        if space.is_bounded and self.region is not None and (self.lost.any() or self.widening.shares[:, -1].any()):
+            broad = self._broad(mean, self.region).marginal(folded)
+            alone = moments.mean(Density(replace(broad, weights=np.ones((len(self), 1))), space))
+            mean[:, folded] += broad.weights * space.difference(alone, broad.means[:, 0])
+        return self.space.wrapped(mean)
+
+    def _keeping_mean(self, mixture: Mixture, fixed: int) -> Mixture:
+        """Undo the slight shift that smoothing gives the mean. The last `fixed` components are too wide to help."""
+        if self.space.is_flat:
+            return replace(mixture, means=mixture.means + (self.mean() - mixture.mean())[:, None])
+        is_moved = (np.arange(mixture.components) < mixture.components - fixed)[:, None] | ~np.isfinite(self.space.folds[1])
+        leverage = (mixture.weights @ is_moved).clip(0.05)
+        for _ in range(3 if self.space.is_bounded else 1):
+            gaps = self.space.difference(self._promised_mean, moments.mean(Density(mixture, self.space)))
+            gaps = np.where(np.isnan(gaps) | (abs(gaps) < 1e-12), 0, gaps / leverage)
+            if not gaps.any():
+                break
+            mixture = replace(mixture, means=mixture.means + gaps[:, None] * is_moved)
+        return mixture
 
     @cached_property
     def diagnostics(self) -> dict[str, Array]:
@@ -185,7 +254,7 @@ class Pending:
         if self.region is None:
             atoms, weights = thin(*self.embeddings(), count)
         else:
-            parts = blocks(len(self), count * (self.mixture.components + self.space.size**2))
+            parts = blocks(len(self), (count + self.space.size) * self.mixture.components * self.space.size)
             atoms = np.concatenate([Density(self.mixture[rows], self.space).quadrature(count).mT for rows in parts])
             weights = np.full((len(self), count), 1 / count)
         return Stored(self.mixture, atoms.astype(np.float32), weights.astype(np.float32), self.diagnostics, self.kernel)

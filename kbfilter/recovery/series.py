@@ -11,7 +11,7 @@ from kbfilter.embeddings.space import Space
 from kbfilter.embeddings.units import on_some
 from kbfilter.recovery import moments
 from kbfilter.recovery.density import Density
-from kbfilter.recovery.estimate import Estimate, Pending, Stored, joined
+from kbfilter.recovery.estimate import Estimate, Pending, Stored, joined, stored_sizes
 
 
 class Series:
@@ -33,10 +33,10 @@ class Series:
         return moments.covariance(self.density)
 
     def mean(self) -> Array:
-        """Recovery keeps the mean, so only angles and bounds need a density for it."""
-        if not self.space.is_flat:
-            return moments.mean(self.density)
-        return np.concatenate([part.mean() for part in self.parts])
+        return np.concatenate([self._mean(part) for part in self.parts])
+
+    def _mean(self, part: Estimate) -> Array:
+        return part.mean() if isinstance(part, Pending) else moments.mean(Density(part.mixture, self.space))
 
     def take(self, steps: Array) -> "Series":
         ends = np.cumsum([len(part) for part in self.parts])
@@ -62,4 +62,5 @@ class Series:
 
 def lightened(part: Pending, held_bytes: int) -> Estimate:
     """Once a result is large, its embeddings give way to the stored form wherever that is smaller."""
-    return part.stored() if held_bytes > 400e6 and part.bytes > 6000 * len(part) else part
+    stored_bytes = max(6000, 8 * stored_sizes(part.space.size)[0] * part.space.size**2) * len(part)
+    return part.stored() if held_bytes > 400e6 and part.bytes > stored_bytes else part

@@ -92,7 +92,7 @@ class Particles:
         first = row * (self.count - settled) % self.usual_states.shape[1]
         points[:, settled:] = self._restarts[:, first : first + self.count - settled]
         if not self.space.is_flat:
-            points[:size] = self.space.fold(points[:size].T).T
+            points[:size] = self.space.fold(points[:size].T, self._stops).T
         # Motion that diverges through a long gap must not overflow.
         points.clip(-FAR, FAR, out=points)
         weights = self._with_restarts(roots.take(parents) * importance, restart)
@@ -143,6 +143,10 @@ class Particles:
         np.multiply(settled, (1 - restart) / settled.sum(), out=weights[: self._settled])
         weights[self._settled :] = restart / (self.count - self._settled)
         return weights
+
+    @cached_property
+    def _stops(self) -> tuple[Array, Array]:
+        return self.space.stops(self.usual_states[: self.space.size].T)
 
     @cached_property
     def _settled(self) -> int:
