@@ -193,7 +193,7 @@ def _group(weights: Array, positions: Array, sizes: Array, most: int, costs: Arr
             least, a, b = math.inf, 0, 0
             for i in range(count):
                 for k in range(i + 1, count if weight[i] > 0 else 0):
-                    if weight[k] > 0 and (changed < 0 or changed == i or changed == k):
+                    if weight[k] > 0 and (changed < 0 or changed == i or changed == k):  # noqa: SIM109
                         both, distance = weight[i] + weight[k], 0.0
                         for j in range(position.shape[1]):
                             distance += (position[i, j] - position[k, j]) * (position[i, j] - position[k, j])

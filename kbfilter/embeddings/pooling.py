@@ -51,7 +51,9 @@ def pool_atoms(points: Array, weights: Array, resolution: Resolution, most: int)
     """
     size, atoms = points.shape[1:]
     parts = blocks(len(weights), (size + 2) * (atoms + 20 * size), cells=500_000)
-    return chain([_grow(points[rows] if len(points) > 1 else points, weights[rows], resolution, most) for rows in parts])
+    return chain(
+        [_grow(points[rows] if len(points) > 1 else points, weights[rows], resolution, most) for rows in parts]
+    )
 
 
 def _grow(points: Array, weights: Array, resolution: Resolution, most: int) -> Mixture:

@@ -156,15 +156,23 @@ class Space:
 
     def fold(self, standard: Array, stops: tuple[Array, Array] | None = None) -> Array:
         """Wrap angles and reflect off bounds, but stay on any `stops`. Coordinates are on the last axis."""
-        folded = self.wrapped(standard)
-        if self.is_bounded:
-            folded = folded if stops is None else folded.clip(*stops)
-            with np.errstate(invalid="ignore"):
-                laps = 2 * (self.high - self.low)  # there and back again
-                folded = np.where(np.isfinite(laps), self.low + (folded - self.low) % laps, folded)
-            folded = np.where(folded < self.low, 2 * self.low - folded, folded)
-            folded = np.where(folded > self.high, 2 * self.high - folded, folded)
-        return np.asarray(folded.clip(self.low, self.high), standard.dtype)
+        folded = np.array(standard if stops is None else standard.clip(*stops), standard.dtype)
+        for j in np.flatnonzero(self.is_folded):
+            values, low, high, lap, mirror = (
+                folded[..., j],
+                self.low[j],
+                self.high[j],
+                self.folds[0][j],
+                self.folds[1][j],
+            )
+            if self.angles[j]:
+                values[...] = wrap(values)
+                continue
+            is_out = (values < low) | (values > high)
+            gaps = values[is_out] - mirror
+            depths = abs(gaps - lap * np.rint(gaps / lap) if lap else gaps)
+            values[is_out] = np.clip(mirror + (depths if mirror == low else -depths), low, high)
+        return folded
 
     def contains(self, standard: Array) -> Array:
         slack = 1e-9  # a value on the bound must stay inside after rounding

@@ -11,12 +11,13 @@ from kbfilter.recovery.masses import mass_by_conditioning, mass_by_tails, probab
 __all__ = ["box", "holds", "marginal_cdf", "marginal_quantiles", "probability", "span"]
 
 POINTS = 512
+MOST_ATTEMPTS = 12
 PEELED_POINTS = 2048
 PEELS, MOST_PEELS = 16, 128  # for each coordinate, and in all
 
 
 def box(density: Density, mass: float, smallest: bool = False) -> tuple[Array, Array]:
-    """Boxes (step, coordinate, 2) that hold `mass` jointly, and the mass that each was measured to hold."""
+    """Boxes (step, coordinate, 2) that hold `mass` jointly, and the mass that each is reckoned to hold."""
     size = density.space.size
 
     def boxed(part: Density, _: slice) -> Array:
@@ -27,7 +28,7 @@ def box(density: Density, mass: float, smallest: bool = False) -> tuple[Array, A
             found[is_smaller], held[is_smaller] = peeled[is_smaller], peeled_held[is_smaller]
         return np.column_stack([held, reported(part, found).reshape(len(part), 2 * size)])
 
-    found = density.each(boxed, 4 * PEELED_POINTS * size * smallest)
+    found = density.each(boxed, size * (POINTS * density.unfolded.components // 2 + 4 * PEELED_POINTS * smallest))
     return found[:, 1:].reshape(-1, size, 2), found[:, 0]
 
 
@@ -43,25 +44,28 @@ def _scaled_box(density: Density, mass: float, tails: Array) -> tuple[Array, Arr
     size, widest = density.space.size, tails.sum(2).max(1)
     if size == 1:
         return intervals(density, (1 - mass) * tails), np.full(len(tails), mass)
-    measure = mass_by_tails if mass >= 0.8 else mass_by_conditioning
+    # With two coordinates, conditioning leaves an integral over just one, which is soon done.
+    measure, points = (
+        mass_by_tails if mass >= 0.8 and size > 2 else mass_by_conditioning,
+        POINTS if size > 2 else POINTS // 4,
+    )
     # The faces together cut off at most the sum of their tails, and at least the largest pair.
     least, most = np.full(len(tails), 1 - mass), (1 - mass) / widest
     scale = ((1 - mass ** (1 / size)) / widest).clip(least, most)
-    ends, masses, rows = np.empty(tails.shape), np.empty(len(tails)), np.arange(len(tails))
-    for attempt in range(30):
-        tried = scale[rows]
-        ends[rows] = found = intervals(density, tails[rows] * tried[:, None, None], 1e-4)
-        masses[rows] = held = measure(density, found[..., 0], found[..., 1], POINTS).clip(1e-12, 1 - 1e-12)
-        least[rows], most[rows] = np.where(held > mass, tried, least[rows]), np.where(held > mass, most[rows], tried)
-        # The joint mass is close to a power of the marginal mass.
+    part, rows, masses = density, np.arange(len(tails)), np.empty(len(tails))
+    for attempt in range(MOST_ATTEMPTS):  # the first is rough
+        tried, found = scale[rows], intervals(part, tails[rows] * scale[rows, None, None], 1e-3)
+        held = measure(part, found[..., 0], found[..., 1], points if attempt else points // 4).clip(1e-12, 1 - 1e-12)
+        # The joint mass is close to a power of the marginal mass, so a small last correction needs no check.
         guess = (1 - (1 - tried * widest[rows]) ** (np.log(mass) / np.log(held))) / widest[rows]
-        scale[rows] = guess.clip(least[rows], most[rows]) if attempt < 6 else (least[rows] + most[rows]) / 2
-        is_off = (abs(held - mass) > 0.01 * mass * (1 - mass)) & (most[rows] > 1.002 * least[rows])
+        scale[rows] = guess.clip(least[rows], most[rows])
+        is_off = (abs(held - mass) > 0.07 * mass * (1 - mass)) | (attempt == 0)
+        masses[rows] = np.where(is_off, held, mass)
         if not is_off.any():
             break
         if not is_off.all():
-            rows, density = rows[is_off], density[is_off]
-    return ends, masses
+            rows, part = rows[is_off], part[is_off]
+    return intervals(density, tails * scale[:, None, None], 1e-5), masses
 
 
 def _peeled_tails(density: Density, mass: float) -> Array:

@@ -181,7 +181,10 @@ def compact_mean(clouds: Sequence[Cloud], shares: Array, coordinates: Array, spa
     positions, _, weights = outlines[0]
     centre = np.take_along_axis(positions, weights.argmax(1)[:, None, None], 2)
     gaps = [space.wrapped((positions - centre).mT).mT for positions, _, _ in outlines]
-    weighted = [weights * (shares[:, k] / weights.sum(1))[:, None].astype(weights.dtype) for k, (_, _, weights) in enumerate(outlines)]
+    weighted = [
+        weights * (shares[:, k] / weights.sum(1))[:, None].astype(weights.dtype)
+        for k, (_, _, weights) in enumerate(outlines)
+    ]
     shift = np.sum([np.vecdot(own, weights[:, None]) for own, weights in zip(gaps, weighted, strict=True)], 0)
     mean = centre[..., 0].astype(float) + shift
     reach = np.where(space.angles, COMPACT, np.minimum(mean - space.low, space.high - mean) / 2)

@@ -92,18 +92,25 @@ class Density:
             logs[~self.space.contains(points) & ~np.isnan(logs)] = -np.inf
         return logs
 
-    def log_density_at(self, steps: Array, points: Array, pulls: Array | None = None) -> Array:
-        """Of each of `steps` at its own row of `points`, which repeat if they are fewer. Bounds act as mirrors.
+    def log_density_at(self, steps: Array, points: Array) -> Array:
+        """Of each of `steps` at its own row of `points`, which repeat if they are fewer. Bounds act as mirrors."""
+        return self._summed(steps, points)[0]
 
-        To `pulls` (point, coordinate, 1 + coordinate) are added the gradient of the log density, and beside it the
-        components' precisions, averaged by their shares of the point.
-        """
-        size, logs = self.space.size, np.empty(len(steps))
-        rows = self.mixture.components * MOST_IMAGES
-        work = np.empty((rows, size)), np.empty((rows, size)), np.empty(rows), np.empty(rows, np.intp)
+    def pulls_at(self, steps: Array, points: Array) -> tuple[Array, Array, Array]:
+        """The log density, its gradient, and the components' precisions averaged by their shares of the point."""
+        pulls = np.zeros((len(steps), self.space.size, 1 + self.space.size))
+        return self._summed(steps, points, pulls)[0], pulls[..., 0], pulls[..., 1:]
+
+    def doubt_at(self, steps: Array, points: Array) -> Array:
+        """The entropy of which component, and which image, a point came from."""
+        return self._summed(steps, points)[1]
+
+    def _summed(self, steps: Array, points: Array, pulls: Array | None = None) -> tuple[Array, Array]:
+        rows, results = self.mixture.components * MOST_IMAGES, np.empty((2, len(steps)))
+        work = *np.empty((2, rows, self.space.size)), *np.empty((2, rows)), np.empty(rows, np.intp)
         slopes = (np.empty((0,) * 4), np.empty((0,) * 3)) if pulls is None else (self._precisions, pulls)
-        _sum_images(plain(steps, np.intp), plain(points), *self._terms, *self.marginals[1:], *work, *slopes, logs)
-        return logs
+        _sum_images(plain(steps, np.intp), plain(points), *self._terms, *self.marginals[1:], *work, *slopes, results)
+        return results[0], results[1]
 
     @cached_property
     def _terms(self) -> tuple[Array, Array]:
@@ -124,7 +131,7 @@ class Density:
 @compiled
 def _sum_images(
     steps: Array, points: Array, heights: Array, whiteners: Array, means: Array, spreads: Array,
-    periods: Array, mirrors: Array, gaps: Array, signs: Array, logs: Array, owners: Array,
+    periods: Array, mirrors: Array, gaps: Array, signs: Array, logs: Array, doubts: Array, owners: Array,
     precisions: Array, pulls: Array, results: Array,
 ) -> None:  # fmt: skip
     """A point's images multiply with each folded coordinate, so they are built up one coordinate at a time.
@@ -136,11 +143,11 @@ def _sum_images(
     """
     size = points.shape[1]
     for n in range(len(steps)):
-        t, at, count = steps[n], n % len(points), 0
+        t, at, count, peak = steps[n], n % len(points), 0, -1e300
         for k in range(heights.shape[1]):
-            if heights[t, k] == -math.inf:
+            if heights[t, k] < peak - 15 - size:  # too low to count, whatever its images
                 continue
-            first, logs[count], owners[count] = count, heights[t, k], k
+            first, logs[count], doubts[count], owners[count] = count, heights[t, k], 0.0, k
             count += 1
             for j in range(size):
                 period, slope, is_mirrored = periods[j], whiteners[t, k, j, j], not math.isnan(mirrors[j])
@@ -168,18 +175,21 @@ def _sum_images(
                             for i in range(j):
                                 gaps[count, i], signs[count, i] = gaps[image, i], signs[image, i]
                             gaps[count, j], signs[count, j] = moved, -sign if is_other else sign
-                            logs[count], owners[count] = log, k
+                            logs[count], doubts[count], owners[count] = log, doubts[image], k
                             count += 1
                         else:
-                            larger = log if log > logs[image] else logs[image]
-                            logs[image] = larger + math.log1p(math.exp(-abs(log - logs[image])))
-        peak, total = -1e300, 0.0
+                            odds = abs(log - logs[image])
+                            gain = math.log1p(math.exp(-odds))
+                            logs[image] = gain + (log if log > logs[image] else logs[image])
+                            doubts[image] += gain + odds * (1 - math.exp(-gain))
+            for image in range(first, count):
+                peak = logs[image] if logs[image] > peak else peak
+        total, doubt = 0.0, 0.0
         for image in range(count):
-            peak = logs[image] if logs[image] > peak else peak
-        for image in range(count):
-            logs[image] = 0.0 if logs[image] < peak - 30 else math.exp(logs[image] - peak)
-            total += logs[image]
-        results[n] = peak + math.log(total)
+            fall = peak - logs[image]
+            logs[image] = weight = 0.0 if fall > 30 else math.exp(-fall)
+            total, doubt = total + weight, doubt + weight * (fall + doubts[image])
+        results[0, n], results[1, n] = peak + math.log(total), math.log(total) + doubt / total
         for image in range(count if len(pulls) else 0):
             for j in range(size if logs[image] else 0):
                 share, pull = logs[image] / total * signs[image, j], 0.0

@@ -222,7 +222,9 @@ class Pending:
         """Undo the slight shift that smoothing gives the mean. The last `fixed` components are too wide to help."""
         if self.space.is_flat:
             return replace(mixture, means=mixture.means + (self.mean() - mixture.mean())[:, None])
-        is_moved = (np.arange(mixture.components) < mixture.components - fixed)[:, None] | ~np.isfinite(self.space.folds[1])
+        is_moved = (np.arange(mixture.components) < mixture.components - fixed)[:, None] | ~np.isfinite(
+            self.space.folds[1]
+        )
         leverage = (mixture.weights @ is_moved).clip(0.05)
         for _ in range(3 if self.space.is_bounded else 1):
             gaps = self.space.difference(self._promised_mean, moments.mean(Density(mixture, self.space)))

@@ -69,7 +69,9 @@ def _quantiles(
                     below = 0.0
                     for k in range(weights.shape[1]):
                         if weights[t, k]:
-                            mass = sweep(means[t, k, j], spreads[t, k, j], low[t, j], x, periods[j], mirrors[j], math.inf)
+                            mass = sweep(
+                                means[t, k, j], spreads[t, k, j], low[t, j], x, periods[j], mirrors[j], math.inf
+                            )
                             below += weights[t, k] * mass
                     error = normal_score(below) - score
                     found[t, j, n] = x
@@ -88,7 +90,9 @@ def intervals(density: Density, tails: Array, tolerance: float = 1e-7) -> Array:
     """
     space, mixture, lower, both = density.space, density.mixture, tails[..., 0], tails.sum(-1)
     if space.is_bounded:
-        piles = ndtr((space.low - mixture.means) / mixture.spreads) - ndtr((mixture.means - space.high) / mixture.spreads)
+        piles = ndtr((space.low - mixture.means) / mixture.spreads) - ndtr(
+            (mixture.means - space.high) / mixture.spreads
+        )
         lower = (lower - 2 * np.einsum("tk,tkd->td", mixture.weights, piles)).clip(0, both)
     return quantiles(density, np.stack([lower, 1 - (both - lower)], -1), tolerance)
 

@@ -65,7 +65,8 @@ def _condition(
                     inside = sweep(mean, spread, start, end, periods[j], mirrors[j], math.inf)
                     chance *= inside
                     if j + 1 < len(periods):
-                        drawn = sweep(mean, spread, start, end, periods[j], mirrors[j], uniforms[n, j] * inside)
+                        uniform = uniforms[n, j - 1] if j else (n + 0.5) / counts[t, k]
+                        drawn = sweep(mean, spread, start, end, periods[j], mirrors[j], uniform * inside)
                         normals[j] = (drawn - mean) / spread
                 total += chance
                 masses[t, k] = total / (n + 1)
@@ -81,44 +82,44 @@ def mass_by_tails(density: Density, lower: Array, upper: Array, points: int) -> 
     weights, *marginals = density.marginals
     tails = np.stack([between(density, low, lower), between(density, upper, high)], 1) * weights[:, None, :, None]
     faces = plain(np.stack([low, lower, upper, high], 1))
-    joint, outside = (plain(mixture.covariances), plain(mixture.roots)), tails.sum((1, 2, 3))
-    _discount(weights, *marginals, *joint, faces, plain(tails), _normals(points, mixture.size), outside)
+    free, outside = _normals(points, mixture.size) @ plain(mixture.roots.mT, np.float32), tails.sum((1, 2, 3))
+    _discount(weights, *marginals, plain(mixture.covariances), faces, plain(tails), free, outside)
     return np.asarray(1 - outside)
 
 
 @cache
 def _normals(count: int, size: int) -> Array:
-    return plain(ndtri(sobol(count, size)))
+    return plain(ndtri(sobol(count, size)), np.float32)
 
 
 @compiled
 def _discount(
-    weights: Array, means: Array, spreads: Array, periods: Array, mirrors: Array, covariances: Array, roots: Array,
-    faces: Array, tails: Array, normals: Array, outside: Array,
+    weights: Array, means: Array, spreads: Array, periods: Array, mirrors: Array, covariances: Array,
+    faces: Array, tails: Array, free: Array, outside: Array,
 ) -> None:  # fmt: skip
-    """Draws are evenly spaced through the `tails` (step, side, component, coordinate), whose sum is `outside`."""
+    """Draws are evenly spaced through the `tails` (step, side, component, coordinate), whose sum is `outside`.
+
+    Each is one of the `free` draws about a component's mean (step, component, draw, coordinate), moved along its
+    regression on one coordinate until that lies in the tail.
+    """
     for t in range(len(weights)):
-        spacing, n, passed = outside[t] / len(normals), 0, 0.0
+        spacing, n, passed = outside[t] / free.shape[2], 0, 0.0
         for cell in range(2 * weights.shape[1] * len(periods)):
             j, side, k = cell % len(periods), cell // len(periods) % 2, cell // (2 * len(periods))
-            while n < len(normals) and (n + 0.5) * spacing < passed + tails[t, side, k, j]:
+            while n < free.shape[2] and (n + 0.5) * spacing < passed + tails[t, side, k, j]:
                 mean, spread, stop = means[t, k, j], spreads[t, k, j], ((n + 0.5) * spacing - passed) / weights[t, k]
                 start, end = faces[t, 2 * side, j], faces[t, 2 * side + 1, j]
-                # A free draw is moved along its regression on coordinate j, until that lies in the tail.
-                move = sweep(mean, spread, start, end, periods[j], mirrors[j], stop) - mean
-                for m in range(j + 1):
-                    move -= roots[t, k, j, m] * normals[n, m]
-                overlaps = 0
+                drawn = sweep(mean, spread, start, end, periods[j], mirrors[j], stop)
+                move, overlaps = (drawn - mean - free[t, k, n, j]) / (spread * spread), 0
                 for i in range(len(periods)):
-                    x = means[t, k, i] + move * covariances[t, k, j, i] / (spread * spread)
-                    for m in range(i + 1):
-                        x += roots[t, k, i, m] * normals[n, m]
+                    x = means[t, k, i] + free[t, k, n, i] + move * covariances[t, k, j, i]
                     direct, mirrored = x - faces[t, 1, i], 2 * mirrors[i] - x - faces[t, 1, i]
                     if periods[i]:
                         direct -= periods[i] * np.floor(direct / periods[i])
                         mirrored -= periods[i] * np.floor(mirrored / periods[i])
                     width = faces[t, 2, i] - faces[t, 1, i]
-                    overlaps += i != j and not (0 <= direct <= width or 0 <= mirrored <= width)
+                    is_inside = (direct >= 0) & (direct <= width) | (mirrored >= 0) & (mirrored <= width)
+                    overlaps += (i != j) & ~is_inside
                 outside[t] -= spacing * overlaps / (1 + overlaps)
                 n += 1
             passed += tails[t, side, k, j]

@@ -19,11 +19,10 @@ def climb(density: Density, starts: Array, tolerance: float, most_steps: int) ->
     points, logs = starts.reshape(-1, size).copy(), np.full(starts[..., 0].size, -np.inf)
     moving = np.flatnonzero(~np.isnan(points[:, 0]))
     for _ in range(most_steps):
-        pulls = np.zeros((len(moving), size, 1 + size))
-        logs[moving] = density.log_density_at(moving // starts.shape[1], points[moving], pulls)
-        stride = np.linalg.solve(pulls[..., 1:], pulls[..., :1])[..., 0]
+        logs[moving], gradient, precision = density.pulls_at(moving // starts.shape[1], points[moving])
+        stride = np.linalg.solve(precision, gradient[..., None])[..., 0]
         points[moving] += stride
-        if not len(moving := moving[np.vecdot(stride, pulls[..., 0]) > tolerance**2]):
+        if not len(moving := moving[np.vecdot(stride, gradient) > tolerance**2]):
             break
     return density.space.fold(points).reshape(starts.shape), logs.reshape(starts.shape[:2])
 

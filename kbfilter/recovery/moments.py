@@ -63,7 +63,10 @@ class _Folds:
         self.slopes = np.where(is_mirrored, -spread, spread)
         self.offsets = np.where(is_mirrored, high, low) - self.slopes * self.edges[:, :-1]
         self.edges[:, 0], self.edges[:, -1] = -40, 40
-        self.masses, self.heights = np.diff(ndtr(self.edges)), np.exp(-(self.edges**2).clip(max=900) / 2) / np.sqrt(2 * np.pi)
+        self.masses, self.heights = (
+            np.diff(ndtr(self.edges)),
+            np.exp(-(self.edges**2).clip(max=900) / 2) / np.sqrt(2 * np.pi),
+        )
 
     def moment(self, order: int, about: Array) -> Array:
         """Each component's E (x − about)^order (step, component, coordinate), by Stein's identity."""
@@ -172,19 +175,17 @@ def _gaussian_moment(mixture: Mixture, orders: tuple[int, ...], about: Array) ->
 
 
 def entropy(density: Density) -> Array:
-    """That of a draw together with its component, which is exact, less what the overlaps of components hide.
+    """That of an unfolded draw and its component, which is exact, less the doubt that a point leaves about both.
 
     Only the second part is left to quadrature, and it is small and varies little in any number of coordinates.
     """
     size = density.space.size
-    uniforms = sobol(ENTROPY_POINTS, 1 + size)[None]
-    falls = (ndtri(uniforms[..., 1:]) ** 2).sum(2) / 2
 
     def found(part: Density, _: slice) -> Array:
         mixture = part.mixture
+        points = mixture.quadrature(ENTROPY_POINTS).reshape(-1, size)
+        doubt = part.doubt_at(np.repeat(np.arange(len(part)), ENTROPY_POINTS), points).reshape(-1, ENTROPY_POINTS)
         heights = np.where(mixture.weights > 0, mixture.log_heights, 0)
-        own = np.take_along_axis(heights, mixture.choose(uniforms[..., 0]), 1) - falls
-        hidden = (part.log_density(part.draw(uniforms)) - own).mean(1)
-        return np.asarray(size / 2 - (mixture.weights * heights).sum(1) - hidden)
+        return np.asarray(size / 2 - np.vecdot(mixture.weights, heights) - doubt.mean(1))
 
     return density.each(found, ENTROPY_POINTS * size)
