@@ -23,7 +23,7 @@ def compiled(function: Function) -> Function:
     Numba keeps it beside the source, or else in the user's cache folder. Where it can write to neither, each process
     compiles for itself: code loaded from a folder that others can write to would not be safe to run.
     """
-    options = {"nogil": True, "fastmath": _FAST, "error_model": "numpy", "no_cfunc_wrapper": True}
+    options: dict[str, Any] = {"nogil": True, "fastmath": _FAST, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
         return cast(Function, numba.njit(function, cache=True, **options))
     except RuntimeError:
@@ -36,7 +36,7 @@ def plain(values: ArrayLike, dtype: DTypeLike = np.float64) -> NDArray[Any]:
     return array if array.flags.writeable else array.copy()
 
 
-class _Notice(event.Listener):  # type: ignore[misc]
+class _Notice(event.Listener):
     """Tells someone at a terminal, once, why the program has stalled. Loading from the cache raises no event."""
 
     def __init__(self) -> None:
@@ -57,4 +57,4 @@ class _Notice(event.Listener):  # type: ignore[misc]
             self.spent += taken
 
 
-event.register("numba:compile", _Notice())
+event.register("numba:compile", _Notice())  # type: ignore[no-untyped-call]

@@ -79,11 +79,11 @@ def mass_by_tails(density: Density, lower: Array, upper: Array, points: int) -> 
     number of tails that it is in. The error is a small part of what lies outside, in any number of coordinates.
     """
     (low, high), mixture = density.ends, density.mixture
-    weights, *marginals = density.marginals
+    weights = mixture.weights
     tails = np.stack([between(density, low, lower), between(density, upper, high)], 1) * weights[:, None, :, None]
     faces = plain(np.stack([low, lower, upper, high], 1))
     free, outside = _normals(points, mixture.size) @ plain(mixture.roots.mT, np.float32), tails.sum((1, 2, 3))
-    _discount(weights, *marginals, plain(mixture.covariances), faces, plain(tails), free, outside)
+    _discount(*density.marginals, plain(mixture.covariances), faces, plain(tails), free, outside)
     return np.asarray(1 - outside)
 
 
