@@ -1,0 +1,63 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from kbfilter.core.arrays import _whiten, whiten
+
+LOOP = """
+from kbfilter.core import compiled
+
+compiled.PATIENCE = 0
+__name__ = "kbfilter.core"
+
+@compiled.compiled
+def doubled(x):
+    return 2 * x
+
+print(doubled(2), doubled(2.0))
+"""
+
+
+def run(script, stderr=subprocess.PIPE, **environment):
+    inherited = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+    options = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True, "env": inherited | environment}
+    return subprocess.run([sys.executable, script], check=True, **options)
+
+
+@pytest.fixture
+def script(tmp_path):
+    path = tmp_path / "loop.py"
+    path.write_text(LOOP)
+    return path
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the user's cache folder is moved through XDG_CACHE_HOME")
+def test_code_compiles_quietly_with_nowhere_to_keep_it(script):
+    blocked = script.with_name("__pycache__")
+    blocked.touch()  # a file in place of a folder stops even the superuser
+    done = run(script, HOME=str(blocked), XDG_CACHE_HOME=str(blocked))
+    assert (done.stdout, done.stderr) == ("4 4.0\n", "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no pseudo-terminals")
+def test_a_terminal_hears_of_compiling_once_and_not_when_the_code_is_cached(script):
+    screen, terminal = os.openpty()
+    for _ in range(2):
+        run(script, terminal)
+    os.write(terminal, b"end")
+    heard = b""
+    while not heard.endswith(b"end"):
+        heard += os.read(screen, 1000)
+    os.close(screen)
+    os.close(terminal)
+    assert heard.count(b"compiling") == 1
+
+
+def test_any_kind_of_array_shares_one_compilation():
+    covariance = np.array([[4.0, 1.0], [1.0, 2.0]])
+    for kind in (covariance.T, covariance.astype(np.float32), np.broadcast_to(covariance, (1, 2, 2))):
+        np.testing.assert_allclose(whiten(kind).squeeze(), np.linalg.inv(np.linalg.cholesky(covariance)))
+    assert len(_whiten.signatures) == 1
