@@ -50,6 +50,8 @@ class Recipe:
             and self.transition,
             f"rule {rule!r} needs example observations, which a Likelihood cannot draw": is_published
             and isinstance(self.sensor, Likelihood),
+            "rule 'joint' learns the sensor, so it takes examples or a Simulator, and not a density": rule == "joint"
+            and has_density,
             f"a kernel of your choice needs one of the rules {', '.join(PUBLISHED_RULES)}": (
                 self.kernel or self.state_kernel
             )

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from kbfilter.selection.families import analogue, decoder, gaussian, points, published
+from kbfilter.selection.families import analogue, decoder, gaussian, joint, points, published
 from kbfilter.selection.family import Family
 
 FAMILIES: list[type[Family[Any]]] = [
     gaussian.GaussianFamily,
     points.PointFamily,
     analogue.AnalogueFamily,
+    joint.JointFamily,
     decoder.DecoderFamily,
     published.PublishedFamily,
 ]
