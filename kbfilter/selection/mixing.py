@@ -15,7 +15,7 @@ from kbfilter.filters.protocol import Forecaster
 from kbfilter.recovery import boxes
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import AS_IS, WIDTHS, Widening
-from kbfilter.selection.stacking import stack
+from kbfilter.selection.stacking import Evidence, stack
 from kbfilter.selection.thresholds import COVERAGE_PRICE, EXPLORED, FEW_BLOCKS, GOOD_COVERAGE, STANDBY
 from kbfilter.selection.trials import Trial, Trials
 
@@ -34,8 +34,9 @@ class Candidate:
 
 def mix(finalists: Sequence[Trial], trials: Trials) -> tuple[Ensemble, tuple[Candidate, ...]]:
     """The lead is the member with the greatest share among those that can forecast."""
-    costs = np.array([trial.member.cost for trial in finalists])
-    shares = stack(np.array([trial.densities for trial in finalists]), costs, trials.is_hedged)
+    records = [(trial.densities, trial.errors, trial.member.cost) for trial in finalists]
+    evidence = Evidence(*map(np.array, zip(*records, strict=True)))
+    shares = stack(evidence, trials.is_hedged)
     if not len(trials.runs.arrivals):
         shares = np.outer(shares.sum(1), AS_IS)  # single updates say nothing about the width after many
     totals = shares.sum(1)
@@ -45,7 +46,7 @@ def mix(finalists: Sequence[Trial], trials: Trials) -> tuple[Ensemble, tuple[Can
     ]
     lead = ranks.index(max(ranks))
     if not totals[lead]:
-        shares[lead] = STANDBY * stack(finalists[lead].densities[None], costs[[lead]], trials.is_hedged)[0]
+        shares[lead] = STANDBY * stack(evidence.of([lead]), trials.is_hedged)[0]
     kept = [lead, *(k for k in np.flatnonzero(totals).tolist() if k != lead)]
     ensemble = assemble([finalists[k] for k in kept], shares[kept])
     share_of = {id(finalists[k]): float(share) for k, share in zip(kept, ensemble.shares, strict=True)}

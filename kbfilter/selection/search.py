@@ -26,7 +26,11 @@ def search(families: Sequence[Family[Any]], trials: Trials) -> list[Trial]:
         return known[spec]
 
     def lag(entry: Entry) -> float:
-        return max(other.trial.score for other in known.values()) - entry.trial.score
+        """Behind the best. A hedged mix has a use both for the best density and for the best mean."""
+        own, others = entry.trial, [other.trial for other in known.values()]
+        in_density = max(other.score for other in others) - own.score
+        in_mean = max(other.error_score for other in others) - own.error_score
+        return min(in_density, in_mean) if trials.is_hedged else in_density
 
     def climbed(best: Entry) -> Entry:
         for move in range(len(best.family.neighbours(best.spec))):

@@ -1,20 +1,27 @@
-"""Shares for a mixture of densities, by their held-out log score."""
+"""Shares for a mixture of filters, from their densities and errors on held-out rows."""
+
+from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import minimize
 
 from kbfilter.core.arrays import Array
 from kbfilter.recovery.estimate import AS_IS, WIDTHS
-from kbfilter.selection.thresholds import (
-    DOUBLING_PRICE,
-    HEDGE_EPISODES,
-    LEAST_SHARE,
-    MEMBER_PRICE,
-    MOST_MEMBERS,
-    WIDTH_PRICE,
-)
+from kbfilter.selection import thresholds
 
 STRETCHES = 20
-HEDGE = np.r_[np.select([WIDTHS < 1, WIDTHS < 3], [0, 1], 0.5), 0.15]
+HEDGE = np.array([0, 0, 1, 1, 1, 0.4, 0.1])  # over the variants
+
+
+class Evidence(NamedTuple):
+    """How some members did on the same held-out rows, in standard units."""
+
+    densities: Array  # (member, row, variant) at the true states
+    errors: Array  # (member, row, coordinate) of the means
+    costs: Array  # (member,) of a step
+
+    def of(self, members: list[int]) -> "Evidence":
+        return Evidence(*(part[members] for part in self))
 
 
 def best_shares(densities: Array, steps: int = 60) -> Array:
@@ -25,45 +32,110 @@ def best_shares(densities: Array, steps: int = 60) -> Array:
     return shares
 
 
-def stack(densities: Array, costs: Array, hedged: bool) -> Array:
-    """Shares (member, variant) for `densities` (member, row, variant), where a step of each `costs` so much.
+def stack(evidence: Evidence, hedged: bool) -> Array:
+    """Shares (member, variant). A mix is `hedged` where the data is not Markov, so that no member can be exact."""
+    shares = _hedged(evidence) if hedged else _plain(evidence)
+    shares[:, :-1] *= shares[:, :-1] > thresholds.LEAST_SHARE * shares.sum(1, keepdims=True)
+    return np.asarray(shares / shares.sum())
 
-    The best member stands alone and as it is, unless other widths or other members clearly pay.
 
-    Where the data is not Markov, every member is wrong in its own way, and the held-out rows hold only a
-    few independent episodes. A `hedged` mix then takes any member that helps. It also acts as if a few
-    more episodes had been seen that favoured the wider variants, since new runs bring new trouble.
-    """
+def _plain(evidence: Evidence) -> Array:
+    """By log score. The best member stands alone and as it is, unless other widths or other members clearly pay."""
+    densities, _, costs = evidence
 
     def logs(members: list[int]) -> Array:
         table = np.hstack(list(densities[members]))
         return np.asarray(np.log(table @ best_shares(table)))
 
     def net_gain(member: int) -> float:
-        gains = logs([*chosen, member]) - logs(chosen)
-        price = DOUBLING_PRICE * np.log2(1 + costs[member] / costs[chosen].sum())
-        return float((gains.mean() if hedged else _sure_gain(gains) - MEMBER_PRICE) - price)
+        gain = _sure_gain(logs([*chosen, member]) - logs(chosen)) - thresholds.MEMBER_PRICE
+        return gain + _price(costs[chosen]) - _price(costs[[*chosen, member]])
 
     everyone = range(len(densities))
-    chosen = [max(everyone, key=lambda k: logs([k]).mean() - DOUBLING_PRICE * np.log2(costs[k]))]
-    while len(chosen) < min(MOST_MEMBERS, len(densities)):
+    chosen = [max(everyone, key=lambda k: logs([k]).mean() - _price(costs[[k]]))]
+    while len(chosen) < min(thresholds.MOST_MEMBERS, len(densities)):
         gain, member = max((net_gain(k), k) for k in everyone if k not in chosen)
         if gain < 0:
             break
         chosen.append(member)
-    shares, scores = np.zeros((len(densities), len(AS_IS))), logs(chosen)
-    if not hedged and len(chosen) == 1 and _sure_gain(scores - np.log(densities[chosen[0]] @ AS_IS)) < WIDTH_PRICE:
+    shares = np.zeros((len(densities), len(AS_IS)))
+    if len(chosen) == 1 and _sure_gain(logs(chosen) - np.log(densities[chosen[0]] @ AS_IS)) < thresholds.WIDTH_PRICE:
         shares[chosen] = AS_IS
-        return shares
-    found = best_shares(np.hstack(list(densities[chosen])), 300).reshape(len(chosen), -1)
-    if hedged:
-        episodes = min(len(scores), scores.var() / (standard_error(scores) ** 2 + 1e-12))
-        hedge = np.outer(np.sqrt(found.sum(1) + 0.02), HEDGE)
-        found = (episodes * found + HEDGE_EPISODES * hedge / hedge.sum()) / (episodes + HEDGE_EPISODES)
-    found[:, :-1] *= found[:, :-1] > LEAST_SHARE
-    found[:, -1] *= hedged or found[:, -1] > LEAST_SHARE
-    shares[chosen] = found * found[:, :-1].any(1, keepdims=True) if found[:, :-1].any() else found
-    return np.asarray(shares / shares.sum())
+    else:
+        shares[chosen] = best_shares(np.hstack(list(densities[chosen])), 300).reshape(len(chosen), -1)
+        shares = _with_little_breadth(shares, evidence.errors)
+    return shares
+
+
+def _hedged(evidence: Evidence) -> Array:
+    """Every member is wrong in its own way, and the held-out rows hold only a few independent episodes.
+
+    So members are weighed by the error of the mixed mean as well as by log score, and the widths act as if a few more
+    episodes had favoured the wider variants, since new runs bring new trouble.
+    """
+    chosen, weights = _members(evidence)
+    densities = evidence.densities[chosen]
+    widths = np.full((len(chosen), len(AS_IS)), 1 / len(AS_IS))
+    for _ in range(100):
+        mixed = np.einsum("m,mrv,mv->r", weights, densities, widths)
+        widths *= (1 / mixed) @ densities
+        widths /= widths.sum(1, keepdims=True)
+    episodes = min(len(mixed), np.log(mixed).var() / (standard_error(np.log(mixed)) ** 2 + 1e-12))
+    widths = episodes * widths + thresholds.HEDGE_EPISODES * HEDGE / HEDGE.sum()
+    shares = np.zeros((len(evidence.costs), len(AS_IS)))
+    shares[chosen] = weights[:, None] * widths / widths.sum(1, keepdims=True)
+    return _with_little_breadth(shares, evidence.errors)
+
+
+def _members(evidence: Evidence) -> tuple[list[int], Array]:
+    """Add members one at a time while they pay. Returns them and their shares w, which maximise
+
+        mean log Σ w_m p_m − κ log(wᵀ (G + λ diag G) w),
+
+    where G holds the mean products of their errors. The λ stands for errors on a new day that nothing foretold.
+    """
+    densities, errors, costs = evidence
+    flat = errors.reshape(len(errors), -1)
+    products = flat @ flat.T / flat.shape[1] + 1e-20 * np.eye(len(flat))
+    products += thresholds.FRESH_ERROR * np.diag(products.diagonal())
+    # Where states repeat exactly, a member can win any log score by being narrower still, which helps no one.
+    finest = thresholds.FINEST_DETAIL * np.sqrt(2 * np.pi * (errors**2).mean(1).min(0) + 1e-20)
+    capped = np.minimum(densities, np.exp(min(-np.log(finest).sum(), 600)))
+    own = np.array([table @ best_shares(table) for table in capped]).T
+
+    def solved(members: list[int]) -> tuple[float, list[int], Array]:
+        table, gram = own[:, members], products[np.ix_(members, members)]
+
+        def loss(logits: Array) -> tuple[float, Array]:
+            w = np.exp(logits) / np.exp(logits).sum()
+            mixed, pull = table @ w, gram @ w
+            slopes = 2 * thresholds.ERROR_WEIGHT * pull / (w @ pull) - (1 / mixed) @ table / len(table)
+            return thresholds.ERROR_WEIGHT * np.log(w @ pull) - np.log(mixed).mean(), w * (slopes - w @ slopes)
+
+        found = minimize(loss, np.zeros(len(members)), jac=True, bounds=[(-5, 5)] * len(members))
+        return found.fun + _price(costs[members]), members, np.exp(found.x) / np.exp(found.x).sum()
+
+    best: tuple[float, list[int], Array] = np.inf, [], np.zeros(0)
+    for _ in range(min(thresholds.MOST_MEMBERS, len(costs))):
+        option = min(solved([*best[1], k]) for k in range(len(costs)) if k not in best[1])
+        if option[0] > best[0] - thresholds.MEMBER_PRICE:
+            break
+        best = option
+    return best[1:]
+
+
+def _with_little_breadth(shares: Array, errors: Array) -> Array:
+    """The last variant is as broad as the training states, so a little of it can swamp the standard deviation.
+
+    It may add no more variance than the held-out errors have. That leaves it large only where the mix does get lost.
+    """
+    most = (np.tensordot(shares.sum(1), errors, 1) ** 2).mean(0).min() / 2
+    excess = shares[:, -1] * max(1 - most / (shares[:, -1].sum() + 1e-300), 0)
+    return np.asarray(shares + np.outer(excess, np.r_[WIDTHS == WIDTHS.max(), -1]))
+
+
+def _price(costs: Array) -> float:
+    return float(thresholds.DOUBLING_PRICE * np.log2(costs.sum()))
 
 
 def standard_error(values: Array) -> float:

@@ -33,6 +33,15 @@ LEAST_SHARE = 4e-3
 STANDBY = 1e-4
 """The share of a lead that earned none, and is kept to forecast and to report the likelihood."""
 
+ERROR_WEIGHT = 2.0
+"""On other data, a mean whose squared error is 1% less is worth this many hundredths of a nat."""
+
+FRESH_ERROR = 0.2
+"""Each member is taken to make this much more squared error on a new run, in a way of its own. It favours averages."""
+
+FINEST_DETAIL = 0.1
+"""In weighing members, a density narrower than this share of the best mean's error earns nothing more."""
+
 HEDGE_EPISODES = 8
 """New runs bring new trouble, so the mix acts as if this many more episodes had favoured wider densities."""
 

@@ -117,6 +117,11 @@ class Trial:
         return space.difference(self.mixture.mean(), self.trials.truth)
 
     @cached_property
+    def error_score(self) -> float:
+        """Minus the log of the mean's typical error: what a Gaussian about it would score in each coordinate."""
+        return float(-np.log((self.errors**2).mean() + 1e-20) / 2)
+
+    @cached_property
     def densities(self) -> Array:
         """At the true states (scored row, variant)."""
         trials, truth = self.trials, self.trials.truth[:, None]
