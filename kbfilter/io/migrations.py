@@ -6,8 +6,11 @@ Format 1 named each object after its class at the time. Most only need their tag
 from typing import Any
 
 import numpy as np
+from scipy.linalg import block_diag
 
+from kbfilter.core.arrays import Array
 from kbfilter.io.objects import Node, rewritten
+from kbfilter.models.hidden import factored
 
 TAGS = {
     "Position": "position", "Fitted": "fitted", "KalmanDecoder": "kalman-decoder", "Candidate": "candidate",
@@ -15,7 +18,7 @@ TAGS = {
     "Watch": "monitor", "Region": "region", "Widening": "widening", "MovingAtoms": "particles", "Lattice": "lattice",
     "Analogues": "analogues", "SumRule": "sum-rule", "KalmanSumRule": "kalman-sum-rule",
     "ModelSumRule": "model-sum-rule", "HerdedSumRule": "herded-sum-rule", "DensityUpdate": "density-update",
-    "ShiftUpdate": "shift-update", "BayesUpdate": "bayes-update", "ExampleObservations": "example-observations",
+    "BayesUpdate": "bayes-update", "ExampleObservations": "example-observations",
     "KalmanUpdate": "kalman-update", "RevealUpdate": "reveal-update", "LearnedMotion": "learned-motion",
     "LagMotion": "lag-motion", "GivenMotion": "given-motion", "GivenSensor": "given-sensor",
     "SensorBank": "sensor-bank", "SaturatingSensor": "saturating-sensor", "ReadingSensor": "reading-sensor",
@@ -51,10 +54,65 @@ def _member(old: Node, space: Node) -> Node:
     if old.tag == "HistoryFilter":
         decoder: Node = old["decoder"]
         return decoder
+    if old["update"].tag == "ShiftUpdate":
+        return _gaussian(old["transition"], old["update"]["density"]["sensor"], space)
     member = Node("weighted-filter", {"transition": old["transition"], "rule": old["update"], "space": space})
     if old["innovations"]:
         return Node("whitened-filter", {"inner": member, "persistence": old["innovations"]["persistence"]})
     return Node("relocating-filter", member.fields | {"locator": old["locator"]}) if old["locator"] else member
+
+
+def _gaussian(particles: Node, bank: Node, space: Node) -> Node:
+    """The ensemble Kalman update stood for one Gaussian atom, and becomes that, with the same motion and sensor."""
+    motion, states = particles["motion"], particles["usual_states"]
+    size = len(space["centre"])
+    mean, covariance = (
+        (np.zeros(size), motion["covariance"]) if motion.tag == "given-motion" else _moments(motion["noise"]["shape"])
+    )
+    seen = size * (1 + len(motion.fields.get("memory", ())))
+    covariances = [_noise_covariance(part.fields.get("inside", part)) for part in bank["parts"]]
+    loadings, shapes = factored(block_diag(*covariances))
+    usual = np.ones((1, 1)), states[:seen].mean(1, float)[None, None], np.cov(states[:seen]).reshape(1, 1, seen, seen)
+    errors = {"loadings": np.zeros((size, 0)), "persistence": np.zeros(0), "mean": mean, "covariance": covariance}
+    sensor = {"bank": bank, "all_angles": np.zeros(bank["size"], bool), "sees_controls": len(states) > seen}
+    fields = {
+        "motion": motion,
+        "motion_errors": Node("motion-errors", errors | {"jitter": 0 * covariance}),
+        "sensor": Node("sensor-moments", sensor),
+        "sensor_errors": Node(
+            "sensor-errors", {"loadings": loadings, "persistence": 0 * loadings[0], "shapes": shapes}
+        ),
+        "usual": Node("mixture", dict(zip(("weights", "means", "covariances"), usual, strict=True))),
+    }
+    return Node(
+        "gaussian-filter", fields | {"space": space, "far": None, "is_tethered": np.arange(seen) >= size, "splits": 9}
+    )
+
+
+def _moments(mixture: Node, step: int = 0) -> tuple[Array, Array]:
+    weights, means = mixture["weights"][step], mixture["means"][step]
+    gaps = means - weights @ means
+    return weights @ means, np.tensordot(weights, mixture["covariances"][step], 1) + gaps.T * weights @ gaps
+
+
+def _noise_covariance(sensor: Node) -> Array:
+    """In units of the sensor's own spread."""
+    if sensor.tag == "count-sensor":
+        return np.eye(len(sensor["channels"]))
+    noise = sensor["noise"]
+    spreads = np.sqrt([_moments(noise["shapes"], step)[1].item() for step in range(len(sensor["channels"]))])
+    return np.asarray(
+        np.outer(spreads, spreads) * (np.eye(len(spreads)) if noise["correlation"] is None else noise["correlation"])
+    )
+
+
+def _as_gaussian(belief: Node, member: Node) -> Node:
+    seen = len(member["is_tethered"])
+    points, width = belief["points"][:seen].astype(float), seen + len(member["sensor_errors"]["persistence"])
+    means, covariances = np.zeros((width, 1)), np.eye(width)[None]
+    means[:seen, 0] = np.average(points, 1, belief["weights"])
+    covariances[0, :seen, :seen] = np.cov(points, aweights=belief["weights"])
+    return Node("gaussian-atoms", {"points": means, "weights": np.ones(1), "covariances": covariances})
 
 
 def _progress(old: Node, ensemble: Node) -> Node:
@@ -73,6 +131,8 @@ def _state(carry: Node, member: Node) -> Node:
     if member.tag == "history-decoder":
         return Node("history-decoder-state", {"sums": carry["history"], "has_prior": bool(carry["prior"])})
     latest = Node("latest-belief", {name: carry[name] and _belief(carry[name]) for name in ("belief", "prior")})
+    if member.tag == "gaussian-filter" and carry["belief"]:
+        latest.fields["belief"] = _as_gaussian(carry["belief"], member)
     if member.tag == "relocating-filter" and carry["missed"]:
         latest["belief"].tag = "missed-belief"
     if member.tag == "whitened-filter":

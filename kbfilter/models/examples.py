@@ -64,9 +64,13 @@ class Examples:
         cuts = np.unique(np.where(abs(nearest - cuts) < 0.7 * total / count, nearest, cuts))
         return np.asarray(cuts[cuts > 0].searchsorted(np.arange(total), side="right"))
 
-    @property
+    @cached_property
     def folds(self) -> Array:
-        return np.asarray(self.blocks % FOLDS)
+        """Each row's fold: a quarter of the time, as a slow error would give a shorter stretch away to its neighbours.
+        Many short runs are dealt in turn instead, so that every kind of run is among those that are learned from."""
+        count = self.blocks.max() + 1
+        has_many_runs = np.isinf(self.rows.elapsed).sum() >= 2 * FOLDS
+        return np.asarray(self.blocks % FOLDS if has_many_runs or count < FOLDS else self.blocks * FOLDS // count)
 
     @property
     def observation_angles(self) -> Array:

@@ -5,7 +5,7 @@ follows h_t = ρ h_{t−1} + noise. With ρ near 1 it is a slowly wandering bias
 on it, it is a common factor, which makes the noise low-rank.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,6 +35,10 @@ class MotionErrors:
     def white(cls, mean: Array, covariance: Array) -> "MotionErrors":
         return cls(np.zeros((len(mean), 0)), np.zeros(0), mean, covariance, 0 * covariance)
 
+    def scaled(self, factor: float) -> "MotionErrors":
+        """With `factor` times the variance."""
+        return replace(self, loadings=self.loadings * factor**0.5, covariance=self.covariance * factor)
+
     @classmethod
     def fit(cls, residuals: Array, spreads: Array) -> "MotionErrors":
         """From `residuals` (coordinate, row) in time order, along each of their principal axes."""
@@ -58,13 +62,8 @@ class SensorErrors:
 
     @classmethod
     def gaussian(cls, covariance: Array) -> "SensorErrors":
-        """Known noise. All but its least variance in any direction goes to common factors."""
-        spreads = np.sqrt(covariance.diagonal().clip(1e-12))
-        variances, axes = np.linalg.eigh(covariance / np.outer(spreads, spreads))
-        least = max(variances[0], 1e-9)
-        loadings = (spreads[:, None] * axes * np.sqrt((variances - least).clip(0)))[:, variances > least + 1e-9]
-        shapes = np.c_[np.ones(len(spreads)), np.zeros(len(spreads)), least * spreads**2][:, None]
-        return cls(np.ascontiguousarray(loadings), np.zeros(loadings.shape[1]), shapes)
+        loadings, shapes = factored(covariance)
+        return cls(loadings, np.zeros(loadings.shape[1]), shapes)
 
     @classmethod
     def fit(cls, residuals: Array, persists: bool) -> "SensorErrors":
@@ -79,6 +78,16 @@ class SensorErrors:
         is_wild = ((residuals != tamed) & np.isfinite(residuals)).any(0)[np.isfinite(residuals).any(0)]
         ends = np.flatnonzero(np.diff(np.r_[False, is_wild, False]))
         return cls(loadings, persistence, shapes, int(np.diff(ends)[::2].max(initial=1)))
+
+
+def factored(covariance: Array) -> tuple[Array, Array]:
+    """The loadings and shapes of Gaussian noise. All but its least variance in any direction goes to common factors."""
+    spreads = np.sqrt(covariance.diagonal().clip(1e-12))
+    variances, axes = np.linalg.eigh(covariance / np.outer(spreads, spreads))
+    least = max(variances[0], 1e-9)
+    loadings = (spreads[:, None] * axes * np.sqrt((variances - least).clip(0)))[:, variances > least + 1e-9]
+    shapes = np.c_[np.ones(len(spreads)), np.zeros(len(spreads)), least * spreads**2][:, None]
+    return np.ascontiguousarray(loadings), shapes
 
 
 def _tamed(residuals: Array, most: float) -> Array:

@@ -117,9 +117,12 @@ class LearnedMotion:
         return centres.mean(1), np.sqrt((spreads**2).mean(1) + centres.var(1))
 
     def residuals(self, examples: Examples, rows: Array) -> Array:
-        """Of the moves into `rows` (row, coordinate), in units of the local spread."""
+        """Held out, of the moves into `rows` (row, coordinate), in units of the local spread."""
         inputs = np.c_[examples.states[rows - 1], examples.drives(rows)].T
-        centre, spread = self.trend(np.nan_to_num(inputs))
+        centre, spread = np.empty((2, examples.space.size, len(rows)))
+        for fold in np.unique(folds := examples.folds[rows]):
+            held = folds == fold
+            centre[:, held], spread[:, held] = self.trend.without(fold)(np.nan_to_num(inputs[:, held]))
         return np.where(np.isfinite(inputs).all(0), (examples.velocities[rows].T - centre) / spread, np.nan).T
 
     def finest_spread(self, inputs: Array) -> Array:

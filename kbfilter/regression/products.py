@@ -17,11 +17,13 @@ from kbfilter.core.compiled import compiled
 from kbfilter.core.tags import stored
 from kbfilter.regression import sparse
 from kbfilter.regression.basis import Basis
+from kbfilter.regression.ridge import FOLDS
 
 SEARCH_ROWS = 4000
 LAW = 10.0  # standard errors
 REMAINDER = 0.1  # the most that local terms and bumps may explain, as a share of what the laws do
-FARTHEST = 30.0  # spreads; a product's factors stop here, so that motion cannot overflow through a gap
+FARTHEST = 30.0  # spreads; a product's factors stop here
+POWER_REACH = 2.0  # times the training range; a power's stop here, as it may only be the start of some curve's series
 
 
 class Units(NamedTuple):
@@ -45,9 +47,10 @@ class Products:
     is_law: Array  # (term,)
     zeros: Array  # (output,) where it is not NaN, the terms add up to the squared distance from this
     most_variance: Array  # (output,) the most that local terms are unsure by
+    fold_changes: Array  # (fold, term) of the coefficients, when that fold's rows are left out
 
     @classmethod
-    def fit(cls, basis: Basis, inputs: Array, targets: Array, units: Units) -> "Products":
+    def fit(cls, basis: Basis, inputs: Array, folds: Array, targets: Array, units: Units) -> "Products":
         """`targets` is (output, row) in time order, NaN where missing."""
         table = np.r_[np.ones((1, inputs.shape[1])), basis.standardise(inputs)]
         slopes = units.slopes * basis.scale[: len(inputs)]
@@ -57,7 +60,8 @@ class Products:
         factors, coefficients, errors = (np.concatenate(column) for column in zip(*fits, strict=True))
         # A squared distance is one law, though its centring may leave some terms small.
         is_law = (abs(coefficients) > LAW * errors) | (np.isfinite(zeros)[outputs] & ~factors[:, 0].astype(bool))
-        return cls(basis, outputs, factors, coefficients, is_law, zeros, np.zeros(len(fits)))
+        changes = np.hstack([_fold_changes(table, folds, *each) for each in zip(targets, fits, zeros, strict=True)])
+        return cls(basis, outputs, factors, coefficients, is_law, zeros, np.zeros(len(fits)), changes)
 
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
         """The values (output, point), and the variance that extrapolating adds to them."""
@@ -75,13 +79,17 @@ class Products:
         most = 9 * np.where(holds, rest, np.ma.masked_invalid(fitted).var(1).filled(0.0))
         return replace(self, is_law=self.is_law & holds[self.outputs], most_variance=most), laws * holds[:, None]
 
-    @property
-    def linear_inputs(self) -> Array:
-        """(output, lifted input): whether the output follows the input by a linear law."""
-        linear = self.is_law & ~self.factors[:, 1].astype(bool) & np.isnan(self.zeros)[self.outputs]
-        table = np.zeros((len(self.zeros), 1 + len(self.basis.shift)), bool)
-        table[self.outputs[linear], self.factors[linear, 2]] = True
-        return table[:, 1:]
+    def entangled(self, count: int) -> Array:
+        """Which of the first `count` inputs, angles aside, some law multiplies by one of them."""
+        among = self.factors * np.isin(self.factors, 1 + np.flatnonzero(~self.basis.angles[:count]))
+        return np.isin(1 + np.arange(count), among[self.is_law & (np.count_nonzero(among, axis=1) > 1)])
+
+    def without(self, fold: int) -> "Products":
+        return replace(self, coefficients=self.coefficients + self.fold_changes[fold])
+
+    def held_out(self, inputs: Array, folds: Array) -> Array:
+        """The values at rows that are sorted by fold, each without its own."""
+        return np.hstack([self.without(fold)(inputs[:, folds == fold])[0] for fold in range(FOLDS)])
 
 
 def _fit_one(table: Array, target: Array, slopes: Array, zero: float) -> tuple[sparse.Fit, float]:
@@ -94,13 +102,31 @@ def _fit_one(table: Array, target: Array, slopes: Array, zero: float) -> tuple[s
     plain = sparse.stepwise(table, target, even)
     if any(term[1] for term in plain.terms) and np.quantile(target, 0.01) > zero:
         distance = target - zero
-        squared = sparse.stepwise(table, distance**2, 1 / (distance**2 + 0.1 * np.mean(distance**2)))
+        squared = sparse.stepwise(table, *_squared(distance))
         fitted = [fit.coefficients @ sparse.evaluate(table, fit.terms) for fit in (plain, squared)]
         misses = abs(target - fitted[0]), abs(distance - np.sqrt(fitted[1].clip(0)))
         costs = [len(seen) * np.log(miss.mean() + 1e-12) for miss in misses]
         if costs[1] + len(squared.terms) * 4 < costs[0] + (len(plain.terms) - 1) * 4:
             return squared, zero
     return _with_exact_slope(plain, table, target, slopes), math.nan
+
+
+def _fold_changes(table: Array, folds: Array, target: Array, fit: sparse.Fit, zero: float) -> Array:
+    """(fold, term). The mean is left as it is, since the regression on what the products leave has its own."""
+    seen = np.flatnonzero(np.isfinite(target))
+    target, precision = (target[seen], np.ones(len(seen))) if math.isnan(zero) else _squared(target[seen] - zero)
+    features, changes = sparse.evaluate(table[:, seen], fit.terms), np.zeros((FOLDS, len(fit.terms)))
+    residuals, is_free = target - fit.coefficients @ features, fit.errors > 0
+    for fold in range(FOLDS if is_free.sum() > 1 else 0):
+        weights = precision * sparse.robust_weights(residuals * np.sqrt(precision)) * (folds[seen] != fold)
+        weighted, mean = features[is_free] * weights, residuals @ weights / (weights.sum() + 1e-300)
+        changes[fold, is_free] = np.linalg.lstsq(weighted @ features[is_free].T, weighted @ (residuals - mean), 1e-9)[0]
+    return changes
+
+
+def _squared(distances: Array) -> tuple[Array, Array]:
+    """The squares, and their precisions if the distances are all equally noisy."""
+    return distances**2, 1 / (distances**2 + 0.1 * np.mean(distances**2))
 
 
 def _with_exact_slope(fit: sparse.Fit, table: Array, target: Array, slopes: Array) -> sparse.Fit:
@@ -143,28 +169,29 @@ def _sum(
 ) -> tuple[Array, Array]:
     size, count = z.shape
     values, variances = np.zeros((len(zeros), count)), np.zeros((len(zeros), count))
-    free, far, held = np.ones(size + 1), np.ones(size + 1), np.ones(size + 1)
+    free, far, near, held = np.ones(size + 1), np.ones(size + 1), np.ones(size + 1), np.ones(size + 1)
     local, power = np.empty(len(zeros)), np.empty(len(zeros))
     for n in range(count):
         for i in range(size):
             free[i + 1] = z[i, n]
             far[i + 1] = min(max(z[i, n], -FARTHEST), FARTHEST)
+            near[i + 1] = min(max(z[i, n], POWER_REACH * ends[0, i]), POWER_REACH * ends[1, i])
             held[i + 1] = min(max(z[i, n], ends[0, i]), ends[1, i])
         for j in range(len(zeros)):
             local[j] = power[j] = 0.0
         for k in range(len(outputs)):
             j, a, b, c = outputs[k], factors[k, 0], factors[k, 1], factors[k, 2]
             inside = coefficients[k] * held[a] * held[b] * held[c]
-            beyond = coefficients[k] * (far[a] * far[b] * far[c] if b else free[c])
+            is_power = b > 0 and (a == b or b == c) and math.isnan(zeros[j])
+            beyond = near[a] * near[b] * near[c] if is_power else far[a] * far[b] * far[c] if b else free[c]
+            beyond *= coefficients[k]
             values[j, n] += beyond if is_law[k] else inside
             if not is_law[k]:
                 local[j] += beyond - inside
-            elif b and (a == b or b == c):  # a power may only be the start of some curve's series
+            elif is_power:
                 power[j] += beyond - inside
         for j in range(len(zeros)):
-            if math.isnan(zeros[j]):
-                variances[j, n] = min(local[j] ** 2, most[j]) + power[j] ** 2 / 4
-            else:
+            variances[j, n] = min(local[j] ** 2, most[j]) + power[j] ** 2 / 4
+            if not math.isnan(zeros[j]):
                 values[j, n] = zeros[j] + math.sqrt(max(values[j, n], 0.0))
-                variances[j, n] = min(local[j] ** 2, most[j])
     return values, variances

@@ -18,6 +18,7 @@ ROUNDS = 6
 FEW_INPUTS = 12  # up to here every triple is tried, and beyond only those that extend a chosen pair
 DEGREE_HANDICAP = 0.8
 COLLINEAR = 1e-4
+HIDDEN_SWINGS = 4.0
 
 Term = tuple[int, int, int]
 CONSTANT: Term = (0, 0, 0)
@@ -119,4 +120,6 @@ def _error_variances(influences: Array, residuals: Array) -> Array:
     rows, length = len(residuals), fft.next_fast_len(len(residuals), real=True)
     spectra = abs(fft.rfft(influences, length)) ** 2 @ abs(fft.rfft(residuals, length)) ** 2
     uneven, persistent = influences**2 @ residuals**2, 2 * spectra / (length * rows)
+    # The fit has itself taken the slowest swings out of the residuals.
+    persistent *= np.where(persistent > 2 * (influences**2).sum(1) * (residuals**2).mean(), HIDDEN_SWINGS, 1)
     return np.asarray(np.maximum(uneven, persistent) * rows / max(rows - len(influences), 1))

@@ -75,7 +75,8 @@ class Trend:
 
     def without(self, fold: int) -> "Trend":
         log_spread = self.log_spread and self.log_spread.without(fold)
-        return replace(self, centre=self.centre.without(fold), log_spread=log_spread)
+        products = self.products and self.products.without(fold)
+        return replace(self, centre=self.centre.without(fold), log_spread=log_spread, products=products)
 
 
 def fit_trend(
@@ -103,7 +104,7 @@ def fit_trend(
     if units:
         plain = np.where(angles[source], np.nan, 1)
         products = Products.fit(
-            basis, inputs, lifted, Units(units.slopes[source] * plain[:, None], units.zeros[source] * plain)
+            basis, inputs, folds, lifted, Units(units.slopes[source] * plain[:, None], units.zeros[source] * plain)
         )
         base = products(inputs)[0]
     lifted = lifted - base
@@ -114,7 +115,12 @@ def fit_trend(
     design = tune_design(basis, inputs, folds, lifted, rank, kinds)
     fit, unexplained = design.solve(lifted, present), targets
     if products:
-        products, laws = products.settled(inputs, base + fit.coefficients[-1] @ design.features + 0 * lifted)
+        rest = fit.coefficients[-1] @ design.features + 0 * lifted
+        products, laws = products.settled(inputs, base + rest)
+        # Where bumps do much of the work, they would have made up for any change in the products.
+        is_alone = (np.nan_to_num(rest) ** 2).sum(1) < (np.nan_to_num(lifted - rest) ** 2).sum(1)
+        products = replace(products, fold_changes=products.fold_changes * is_alone[products.outputs])
+        base = products.held_out(inputs, folds)
         unexplained = targets - laws[: len(angles)] * ~angles[:, None]
     probes, most_uncertainty, inflation = _fit_uncertainty(design, fit, unexplained, errors_of(fit.held_out))
     log_spread, spread = fit_spread(design, errors_of(fit.held_out) / inflation, kinds)

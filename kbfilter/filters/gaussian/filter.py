@@ -17,13 +17,14 @@ from kbfilter.filters.gaussian import priors, reduction, steps
 from kbfilter.filters.gaussian.backward import Link, choose, scatter
 from kbfilter.filters.recursive import Latest, Reversible
 from kbfilter.models.hidden import MotionErrors, SensorErrors
+from kbfilter.models.invariants import Invariants
 from kbfilter.models.moments import MotionMoments, SensorMoments
 from kbfilter.recovery.cloud import Gaussians
 
-MOST_ATOMS = 32
 SPLIT_ROUNDS = 3
 FAR_SHARE = 0.01
-FARTHEST = 1e6
+FARTHEST = 1e4
+WIDEST_ANGLE = 1.5  # radians; sigma points any further out would meet round the back
 DRAWS = 2048
 
 Atoms = tuple[Array, Array, Array]  # weights (atom,), means (atom, n), covariances (atom, n, n)
@@ -51,8 +52,10 @@ class GaussianFilter(Reversible[GaussianAtoms]):
     space: Space
     usual: Mixture  # the training prior of the coordinates that the model sees
     far: Mixture | None  # where to look for a target that is beyond the training states
+    is_tethered: Array  # (coordinate,) the memory, and whatever the motion multiplies by the state
     splits: int  # atoms split only while there are fewer than this
     power: float = 1.0
+    invariants: Invariants | None = None
 
     @property
     def warm_up(self) -> int:
@@ -61,7 +64,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
     @property
     def cost(self) -> float:
         channels, width = len(self.sensor.angles), len(self._angles)
-        return 35 + (1 + self.splits / 3) * (3 * self.usual.size + width**2 * (channels + 5) / 3000)
+        return 35 + (1 + self.splits / 9) * (3 * self.usual.size + width**2 * (channels + 5) / 3000)
 
     @property
     def heeds_extra_noise(self) -> bool:
@@ -99,15 +102,18 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         misses = belief.misses + 1 if wild >= 0.5 else 0
         if misses > self.sensor_errors.patience:
             atoms = self._with_restarts(atoms, log_likelihood, evidence)
+        if self.invariants:
+            atoms = self._constrained(atoms, self.invariants)
         if len(atoms[0]) > 1:
-            atoms = reduction.merge(
-                *atoms, self._angles[: self.usual.size], max(2 * self.splits // 3, self._least_room)
-            )
+            room = max(2 * self.splits // 3, len(belief.weights) - 1)  # a prior's many atoms get time to disagree
+            atoms = reduction.merge(*atoms, self._angles[: self.usual.size], room)
         return self._belief(atoms, misses), log_likelihood
 
     def gather(self, beliefs: Iterable[GaussianAtoms], count: int) -> Gaussians:
         cloud = Gaussians.gather(list(beliefs), self.space.size)
-        cloud.density.covariances[:] += self._least_covariance
+        covariances = cloud.density.covariances
+        covariances *= 1 + 1e-9 * np.eye(self.space.size)  # rounding must not leave one singular
+        covariances += self._least_covariance
         return cloud
 
     def expect(self, belief: GaussianAtoms, control: Array, rng: np.random.Generator) -> Belief:
@@ -169,6 +175,13 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         weights, means, covariances, log_likelihood, wild = steps.correct(*atoms, *given)
         return (weights, means, covariances), log_likelihood, wild
 
+    def _constrained(self, atoms: Atoms, invariants: Invariants) -> Atoms:
+        count, (points, roots) = len(invariants.forms), steps.sigma_points(atoms[1], atoms[2], self.space.size)
+        every, flat, unit = np.arange(count), np.zeros(count, bool), np.array([[[1.0, 0.0, 1.0]]] * count)
+        linear = steps.linearise(*invariants(points), roots, every, flat)
+        after = steps.correct(*atoms, linear, every, np.zeros((2, count)), flat, np.zeros((count, 0)), unit, 1.0)
+        return atoms[0], after[1], after[2]
+
     def _with_restarts(self, atoms: Atoms, log_likelihood: float, evidence: Evidence) -> Atoms:
         options = [(atoms, log_likelihood)]
         for prior, share in ((self.usual, RESTART), (self.far, RESTART * FAR_SHARE)):
@@ -222,14 +235,14 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         return np.arange(self.space.size), self.space.angles
 
     @cached_property
-    def _least_room(self) -> int:
-        """Atoms that cannot split are only the prior's, and keep their number until they agree."""
-        return 4 if self.splits else MOST_ATOMS
-
-    @cached_property
     def _limits(self) -> tuple[Array, Array, Array]:
-        space = self.space
-        return space.low.clip(-FARTHEST), space.high.clip(max=FARTHEST), np.where(space.angles, 1.5, FARTHEST) ** 2
+        """Of the means and variances. A coordinate that could feed its own growth stays near the training states."""
+        seen, space = self.usual.size, self.space
+        spreads = np.where(self.is_tethered, 2 * np.sqrt(self.usual.covariance()[0].diagonal()), FARTHEST)
+        middle, reach = self.usual.mean()[0], np.where(self._angles[:seen], np.inf, 5 * spreads)
+        low = np.maximum(middle - reach, pad_to(space.low, seen, 0, -np.inf))
+        high = np.minimum(middle + reach, pad_to(space.high, seen, 0, np.inf))
+        return low, high, np.where(self._angles[:seen], WIDEST_ANGLE, spreads) ** 2
 
     @cached_property
     def _least_covariance(self) -> Array:

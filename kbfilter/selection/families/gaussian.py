@@ -1,7 +1,8 @@
 """Candidates on Gaussian atoms, with or without memory and hidden errors."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,25 +14,29 @@ from kbfilter.filters.gaussian.filter import GaussianFilter
 from kbfilter.models.examples import Examples
 from kbfilter.models.given import GivenMotion, GivenSensor
 from kbfilter.models.hidden import MotionErrors, SensorErrors
+from kbfilter.models.invariants import Invariants
 from kbfilter.models.moments import HasMoments, SensorMoments
 from kbfilter.models.motion import LearnedMotion
-from kbfilter.regression.trend import MOST_ROWS
+from kbfilter.regression.trend import MOST_ROWS, Trend
 from kbfilter.selection.family import Family, beside
 from kbfilter.selection.parts import NO_MEMORY, POWERS, Memory, Parts
 
-SPLITS = (0, 9, 27)
+SPLITS = (9, 27)
+MOTION_NOISES = (1.0, 3.0, 9.0)  # times the variance of held-out moves, which new runs often exceed
 
 
 @dataclass(frozen=True)
 class GaussianSpec:
     memory: Memory = NO_MEMORY
     hidden: bool = False
-    splits: int = 0
+    splits: int = SPLITS[0]
+    motion_noise: float = 1.0
     power: float = 1.0
 
     def __str__(self) -> str:
-        atoms = f"gaussian, splitting up to {self.splits}" if self.splits else "gaussian"
-        return f"{atoms}{self.memory}" + ", hidden errors" * self.hidden + f", power {self.power:g}" * (self.power != 1)
+        atoms = f"gaussian, up to {self.splits} atoms{self.memory}" + ", hidden errors" * self.hidden
+        noise = f", motion noise × {self.motion_noise:g}" * (self.motion_noise != 1)
+        return atoms + noise + f", power {self.power:g}" * (self.power != 1)
 
 
 class GaussianFamily(Family[GaussianSpec]):
@@ -39,7 +44,7 @@ class GaussianFamily(Family[GaussianSpec]):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._unsplit = cache(self._fit)
+        self._fitted = cache(self._fit)
 
     def starts(self) -> list[GaussianSpec]:
         parts, settings = self.parts, self.settings
@@ -51,24 +56,29 @@ class GaussianFamily(Family[GaussianSpec]):
             return []
         if settings.atoms and settings.rule != "gaussian":
             return []  # the user is asking for so many point atoms
-        first = GaussianSpec(Memory(settings.memory or ()), parts.tests.any, self._splits[1], settings.power or 1.0)
+        hidden = parts.tests.any
+        noise = MOTION_NOISES[hidden and settings.motion is None]
+        first = GaussianSpec(
+            Memory(settings.memory or ()), hidden, settings.atoms or SPLITS[0], noise, settings.power or 1.0
+        )
         return list(dict.fromkeys([first, replace(first, memory=parts.memory) if parts.tests.any else first]))
 
     def build(self, spec: GaussianSpec) -> GaussianFilter:
-        return replace(self._unsplit(spec.memory, spec.hidden), splits=spec.splits, power=spec.power)
+        fitted = self._fitted(spec.memory, spec.hidden)
+        errors = fitted.motion_errors.scaled(spec.motion_noise)
+        return replace(fitted, motion_errors=errors, splits=spec.splits, power=spec.power)
 
     def neighbours(self, spec: GaussianSpec) -> list[GaussianSpec | None]:
-        moves = [
-            None if splits is None else replace(spec, splits=splits) for splits in beside(spec.splits, self._splits)
-        ]
-        if not self.parts.tests.any:
-            return moves
-        powers = [None] if self.settings.power else beside(spec.power, POWERS)[:1]
-        return [replace(spec, hidden=False), *(replace(spec, power=p) if p else None for p in powers), *moves]
+        settings, changes = self.settings, list[tuple[str, Any]]()
+        if spec.hidden:
+            changes += [("motion_noise", noise) for noise in beside(spec.motion_noise, MOTION_NOISES)[::-1]]
+            changes += [("power", None if settings.power else beside(spec.power, POWERS)[0])]
+        changes += [("splits", None if settings.atoms else beside(spec.splits, SPLITS)[0])]
+        return [None if value is None else replace(spec, **{name: value}) for name, value in changes]
 
-    @property
-    def _splits(self) -> tuple[int, ...]:
-        return (self.settings.atoms,) * 2 if self.settings.atoms else SPLITS
+    @cached_property
+    def _invariants(self) -> Invariants | None:
+        return Invariants.find(self.examples.states[self.examples.known])
 
     def _fit(self, memory: Memory, hidden: bool) -> GaussianFilter:
         examples, moving = self.parts.widened(memory), self.parts.widened(Memory(memory.rates))
@@ -90,8 +100,23 @@ class GaussianFamily(Family[GaussianSpec]):
             sensor_errors = SensorErrors.fit(_held_out_residuals(sensor, examples), hidden)
         states, angles = moving.states[moving.known], moving.state_angles
         usual = priors.training_prior(states, angles)
+        is_tethered = np.arange(len(angles)) >= examples.space.size
+        if isinstance(motion, LearnedMotion) and isinstance(motion.trend, Trend) and motion.trend.products:
+            is_tethered |= motion.trend.products.entangled(len(angles))
         far = _far_prior(sensor, states, angles, examples)
-        return GaussianFilter(motion, motion_errors, sensor, sensor_errors, examples.space, usual, far, 0)
+        return GaussianFilter(
+            motion,
+            motion_errors,
+            sensor,
+            sensor_errors,
+            examples.space,
+            usual,
+            far,
+            is_tethered,
+            0,
+            1.0,
+            self._invariants,
+        )
 
 
 def _held_out_residuals(sensor: SensorMoments, examples: Examples) -> Array:

@@ -10,7 +10,6 @@ from kbfilter.embeddings.belief import Belief
 from kbfilter.filters.points.lattice import Lattice
 from kbfilter.filters.points.particles import Particles
 from kbfilter.filters.points.relocation import Locator, Relocating
-from kbfilter.filters.points.shift import ShiftUpdate
 from kbfilter.filters.points.update import DensityUpdate
 from kbfilter.filters.points.whitening import Whitened, whiten
 from kbfilter.filters.protocol import Filter
@@ -63,11 +62,10 @@ class PointSpec:
     memory: Memory = NO_MEMORY
     power: float = 1.0
     whitened: bool = False
-    shifting: bool = False
 
     def __str__(self) -> str:
         atoms = f"lattice of {self.atoms}" if self.on_lattice else f"{self.atoms} particles"
-        atoms += ", whitened" * self.whitened + ", ensemble Kalman" * self.shifting
+        atoms += ", whitened" * self.whitened
         return f"residual, {atoms}{self.memory}" + f", power {self.power:g}" * (self.power != 1)
 
 
@@ -88,8 +86,6 @@ class PointFamily(Family[PointSpec]):
             specs.append(PointSpec(atoms, bool(self.lattice), power=power))
         if has_memory:
             specs.append(PointSpec(count, memory=parts.memory, power=parts.power))
-        if self.examples.space.size >= 5 and not (self.settings.sensor or self.examples.observation_angles.any()):
-            specs.append(replace(specs[-1], power=1.0, shifting=True))
         if parts.tests.persistence.any() and parts.is_learned:
             specs.append(PointSpec(count, memory=parts.memory, power=power, whitened=True))
         return list(dict.fromkeys(specs))
@@ -107,7 +103,7 @@ class PointFamily(Family[PointSpec]):
         update = DensityUpdate(sensor.tiled(atoms.usual_states), spec.power)
         if spec.whitened:
             return Whitened(WeightedFilter(atoms, update, space), parts.tests.persistence)
-        return self._relocating(atoms, ShiftUpdate(update) if spec.shifting else update, spec)
+        return self._relocating(atoms, update, spec)
 
     def _relocating(self, atoms: Transition[Belief], update: Update[Belief], spec: PointSpec) -> Filter[Any]:
         locator, space = (
@@ -117,7 +113,7 @@ class PointFamily(Family[PointSpec]):
         return Relocating(atoms, update, space, locator) if locator else WeightedFilter(atoms, update, space)
 
     def neighbours(self, spec: PointSpec) -> list[PointSpec | None]:
-        if self.settings.power or spec.whitened or spec.shifting or not self.parts.tests.errors_persist:
+        if self.settings.power or spec.whitened or not self.parts.tests.errors_persist:
             return []
         return [replace(spec, power=power) if power else None for power in beside(spec.power, POWERS)]
 
