@@ -1,5 +1,6 @@
 """Motion and sensors as a centre and a spread at each point, which is all that a Gaussian atom asks of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, Self, cast, runtime_checkable
@@ -9,6 +10,8 @@ import numpy as np
 from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
 from kbfilter.models.sensor import SensorBank
+
+FAR = 1000.0  # spreads
 
 
 class MotionMoments(Protocol):
@@ -79,3 +82,11 @@ class SensorMoments:
 
     def without(self, fold: int) -> Self:
         return replace(self, bank=self.bank.without(fold))
+
+
+def far_slopes(moments: Callable[[Array], tuple[Array, Array]], width: int, size: int) -> Array:
+    """(channel, coordinate) for the first `size` of `width` coordinates, where a channel still follows one in a
+    straight line far beyond the training states, and otherwise 0."""
+    (here, _), (ahead, spread), (behind, _) = (moments(way * FAR * np.eye(width, size)) for way in (0, 1, -1))
+    is_straight = (abs(ahead + behind - 2 * here) < 0.1 * abs(ahead - behind)) & (abs(ahead - here) > 100 * spread)
+    return np.asarray(is_straight * (ahead - behind) / (2 * FAR))

@@ -131,7 +131,7 @@ def _with_little_breadth(shares: Array, errors: Array) -> Array:
     """
     most = (np.tensordot(shares.sum(1), errors, 1) ** 2).mean(0).min() / 2
     excess = shares[:, -1] * max(1 - most / (shares[:, -1].sum() + 1e-300), 0)
-    return np.asarray(shares + np.outer(excess, np.r_[WIDTHS == WIDTHS.max(), -1]))
+    return np.asarray(shares + np.outer(excess, np.r_[WIDTHS.max() == WIDTHS, -1]))
 
 
 def _price(costs: Array) -> float:

@@ -13,7 +13,9 @@ ROWS = 2000
 def evidence(*members):
     """Each member is its errors and the spread that it claims."""
     densities = [norm.pdf(errors[:, None], scale=np.r_[claimed * WIDTHS, 2**0.5]) for errors, claimed in members]
-    return Evidence(np.array(densities) + 1e-100, np.array([errors for errors, _ in members])[..., None], np.ones(len(members)))
+    return Evidence(
+        np.array(densities) + 1e-100, np.array([errors for errors, _ in members])[..., None], np.ones(len(members))
+    )
 
 
 def noise(spread, seed):

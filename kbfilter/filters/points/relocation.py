@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.filters.recursive import Latest, Step
 from kbfilter.filters.weighted import WeightedFilter
 from kbfilter.models.examples import Examples
+from kbfilter.models.moments import far_slopes
 from kbfilter.models.readings import ReadingSensor
 from kbfilter.models.sensor import SensorBank
 
@@ -31,19 +33,24 @@ class Locator:
     def fit(cls, examples: Examples, bank: SensorBank) -> "Locator | None":
         """None where no sensor is linear, or the state space has edges."""
         sensor = next((part for part in bank.parts if isinstance(part, ReadingSensor)), None)
-        if sensor is None or sensor.is_curved or sensor.trend.has_angles or not examples.space.is_flat:
+        if sensor is None or not examples.space.is_flat:
+            return None
+        if not far_slopes(sensor.moments, examples.states.shape[1], examples.space.size).any():
             return None
         rows = examples.known[scattered(len(examples.known), GUESSES)]
         states = examples.states[rows].T.astype(np.float32)
         fits = sensor.log_likelihood(sensor.respond(states), examples.rows.observations[rows]).diagonal()
         return cls(sensor, states, examples.space.size, float(np.quantile(fits, 0.02)) - 3)
 
+    @cached_property
+    def _slopes(self) -> Array:
+        return far_slopes(self.sensor.moments, len(self.states), self.size)
+
     def __call__(self, observation: Array) -> Belief | None:
         """Training states, each moved just far enough to explain the observation."""
         trend, reading = self.sensor.trend, observation[self.sensor.channels]
         seen, (centres, spreads) = np.isfinite(reading), trend(self.states)
-        basis = trend.centre.basis
-        slopes = (trend.centre.coefficients[:, 1:] / basis.scale / spreads.mean(1, keepdims=True))[seen, : self.size]
+        slopes = (self._slopes / spreads.mean(1, keepdims=True))[seen]
         misses = ((reading[:, None] - centres) / spreads.mean(1, keepdims=True))[seen]
         misses = misses + 2 * np.random.default_rng(0).standard_normal(misses.shape)
         # Directions that the sensor barely feels are left as they were.

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, pad_to
-from kbfilter.embeddings.mixture import Mixture
+from kbfilter.core.arrays import Array
 from kbfilter.embeddings.space import wrap_where
 from kbfilter.filters.gaussian import priors
 from kbfilter.filters.gaussian.filter import GaussianFilter
@@ -15,7 +14,7 @@ from kbfilter.models.examples import Examples
 from kbfilter.models.given import GivenMotion, GivenSensor
 from kbfilter.models.hidden import MotionErrors, SensorErrors
 from kbfilter.models.invariants import Invariants
-from kbfilter.models.moments import HasMoments, SensorMoments
+from kbfilter.models.moments import HasMoments, SensorMoments, far_slopes
 from kbfilter.models.motion import LearnedMotion
 from kbfilter.regression.trend import MOST_ROWS, Trend
 from kbfilter.selection.family import Family, beside
@@ -103,7 +102,9 @@ class GaussianFamily(Family[GaussianSpec]):
         is_tethered = np.arange(len(angles)) >= examples.space.size
         if isinstance(motion, LearnedMotion) and isinstance(motion.trend, Trend) and motion.trend.products:
             is_tethered |= motion.trend.products.entangled(len(angles))
-        far = _far_prior(sensor, states, angles, examples)
+        is_free = far_slopes(sensor.moments, examples.states.shape[1], len(angles)).any(0) & ~is_tethered
+        is_free[: examples.space.size] &= ~examples.space.is_folded
+        far = priors.far_prior(states, angles, is_free) if is_free.any() else None
         return GaussianFilter(
             motion,
             motion_errors,
@@ -128,13 +129,3 @@ def _held_out_residuals(sensor: SensorMoments, examples: Examples) -> Array:
         centres, spreads = sensor.without(fold).moments(examples.states[rows[held]].T)
         residuals[:, held] = wrap_where(sensor.angles[:, None], residuals[:, held] - centres) / spreads
     return residuals
-
-
-def _far_prior(sensor: SensorMoments, states: Array, angles: Array, examples: Examples) -> Mixture | None:
-    """For the coordinates that some channel still follows in a straight line, a hundred spreads away."""
-    size, middle = examples.space.size, np.nanmean(examples.states, 0)[:, None]
-    moves = 100 * np.eye(len(middle), size)
-    (here, _), (ahead, spread), (behind, _) = (sensor.moments(middle + way * moves) for way in (0, 1, -1))
-    is_straight = (abs(ahead + behind - 2 * here) < 0.1 * abs(ahead - behind)) & (abs(ahead - here) > 100 * spread)
-    is_free = is_straight.any(0) & ~examples.space.is_folded
-    return priors.far_prior(states, angles, pad_to(is_free, len(angles), 0, False)) if is_free.any() else None
