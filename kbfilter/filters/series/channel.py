@@ -10,6 +10,7 @@ from kbfilter.filters.series.kalman import (
     CYCLE,
     FREEDOM,
     INNOVATION,
+    JUMP,
     LEVEL,
     LOG_LIKELIHOOD,
     PRECISION,
@@ -22,8 +23,6 @@ from kbfilter.filters.series.kalman import (
     roll_out,
 )
 from kbfilter.filters.series.structure import OUTLIER, Moments, Structure
-
-SHOCKS = 4  # the level's, the slope's, the cycle's and the noise, which channels may have in common
 
 
 @dataclass(frozen=True)
@@ -85,6 +84,7 @@ class Pass:
         pulls = np.empty((len(own), 1 + self.images.shape[1], own.size))
         self._backward(self._links, slice(None), pulls)
         states = pulls * own.system.wander[:, None] * np.r_[0, self.inputs.elapsed][:, None]
+        states[:, 1:, LEVEL] += pulls[:, 1:, LEVEL] * self.records[..., JUMP]
         states[:, 0] = np.matvec(self.before.gaussians, np.c_[pulls[:, 0], np.ones(len(own))])
         roll_out(states, self._known, own.system.blocks)
         terms = states[:, 1:] * self._known.design
@@ -100,8 +100,9 @@ class Pass:
         return found
 
     def paths(self, normals: Array, rng: np.random.Generator) -> Array:
-        """Draws (path, row) given all the rows of one run, from standard `normals` (path, row, SHOCKS).
+        """Draws (path, row) given all the rows of one run.
 
+        Standard `normals` (path, 1 + row) set the error at the start and each surprise, so channels may share them.
         The error of the smoother on a simulated series is a draw of its error on this one (Durbin and Koopman).
         """
         members = rng.integers(len(self.structure), size=len(normals))
@@ -118,16 +119,18 @@ class Pass:
 
     def _errors(self, members: Array, roots: Array, normals: Array, rng: np.random.Generator) -> Array:
         own, gaussians, inputs = self.structure[members], self.before.gaussians[members], self._known
-        states = rng.normal(size=(len(members), 1 + normals.shape[1], own.size))
-        states[:, 0], states[:, 1:, : CYCLE + 1] = np.matvec(roots, states[:, 0]), normals[..., :-1]
-        states[:, 1:] *= np.sqrt(own.system.wander[:, None] * inputs.elapsed[:, None])
+        spreads = np.sqrt(np.c_[own.system.wander, own.system.noise])[:, None]  # the last shock is the noise
+        shocks = _draw_along(spreads * np.c_[inputs.design, np.ones(len(inputs.design))], normals[:, 1:], rng)
+        moved = np.concatenate([own.system.blocks @ roots[:, : own.drift], roots[:, own.drift :]], 1)
+        starts = np.matvec(roots, _draw_along(inputs.design[0] @ moved, normals[:, 0], rng))[:, None]
+        states = np.concatenate([starts, (shocks * spreads)[..., :-1] * np.sqrt(inputs.elapsed[:, None])], 1)
         # An unknown control has variance 1, so it adds the square of its coefficient.
         effects = gaussians[..., -1] ** 2 / own.scales[:, None]
-        states[:, 1:, CYCLE] += np.sqrt(effects @ np.isnan(self.inputs.drives).T) * rng.normal(size=normals.shape[:2])
+        states[:, 1:, CYCLE] += np.sqrt(effects @ np.isnan(self.inputs.drives).T) * rng.normal(size=shocks.shape[:2])
         roll_out(states, inputs, own.system.blocks)
         signals = np.vecdot(states[:, 1:], inputs.design)
         noises = own.system.noise[:, None] + effects @ np.isnan(self.inputs.design).T
-        readings, is_missing = signals + np.sqrt(noises) * normals[..., -1], np.isnan(self.images[0])
+        readings, is_missing = signals + np.sqrt(noises) * shocks[..., -1], np.isnan(self.images[0])
         if is_missing.all():
             return np.asarray(readings)
         gaussians[..., -1] = 0
@@ -154,3 +157,9 @@ class Pass:
         pulls = np.empty((len(links), 0, links.shape[2])) if pulls is None else pulls
         records, links = (np.ascontiguousarray(part[:, rows]) for part in (self.records, links))
         return backward(records, links, self._known.cut(rows), self.structure.system.blocks, pulls)
+
+
+def _draw_along(directions: Array, parts: Array, rng: np.random.Generator) -> Array:
+    """Standard normal vectors whose `parts` along the `directions` are given."""
+    draws, units = rng.normal(size=directions.shape), directions / np.linalg.norm(directions, axis=-1, keepdims=True)
+    return np.asarray(draws + units * (parts - np.vecdot(units, draws))[..., None])

@@ -22,7 +22,11 @@ LEVEL, SLOPE, CYCLE = range(3)  # the first coordinates of the state
 
 # The columns of a record, which has one row for each row of the series. The variance is the prediction's, less
 # the noise r. The precision is the weight that the reading got, and the freedom is 0 until a run has had a reading.
-PREDICTED, VARIANCE, INNOVATION, PRECISION, SCALE, FREEDOM, LOG_LIKELIHOOD = range(7)
+# The jump is the variance that a shift added to the level's shock.
+PREDICTED, VARIANCE, INNOVATION, PRECISION, SCALE, FREEDOM, JUMP, LOG_LIKELIHOOD = range(8)
+
+# The level has shifted once a sum of the surprises with this memory reaches SHIFT, where an outlier counts as 1.
+MEMORY, SHIFT = 0.7, 1.65
 
 
 class System(NamedTuple):
@@ -82,8 +86,9 @@ def forward(
 ) -> Array:
     """Filter `values` (member, row), and return the records (member, row, column).
 
-    `gaussians` and `scales` (member, 3) are advanced in place. The latter holds the degrees of freedom, the sum
-    of squares, and 1 once this run has had a reading. `links` (member, row or 0, state) receives the covariance of
+    `gaussians` and `scales` (member, 4) are advanced in place. The latter holds the degrees of freedom, the sum of
+    squares, 1 once this run has had a reading, and the running sum of surprises.
+    `links` (member, row or 0, state) receives the covariance of
     each predicted state with its reading. A reading beyond `outlier` deviations pulls no harder than one that far out.
     """
     design, drives, elapsed = inputs
@@ -93,10 +98,10 @@ def forward(
     link, spare = np.empty(size + 1), np.empty((blocks.shape[1], size + 1))
     for m in range(members):
         own, block, record = gaussians[m], blocks[m], records[m]
-        freedom, squares, is_anchored = scales[m, 0], scales[m, 1], scales[m, 2]
+        freedom, squares, is_anchored, bias = scales[m]
         for t in range(rows):
             if elapsed[t] == np.inf:
-                is_anchored = 0.0
+                is_anchored = bias = 0.0
                 for i in range(size):
                     if not shared[m, i]:
                         for j in range(size):
@@ -122,8 +127,6 @@ def forward(
                         link[j] += regressor * own[i, j]
             for i in range(size):
                 variance += 0.0 if math.isnan(design[t, i]) else design[t, i] * link[i]
-                if links.shape[1]:
-                    links[m, t, i] = link[i]
             record[t, PREDICTED], record[t, VARIANCE] = link[size], abs(variance)
             error = values[m, t] - link[size]
             if not math.isnan(error):
@@ -133,6 +136,14 @@ def forward(
                     height = 1 / (24 * freedom**3) - 1 / (4 * freedom)  # Stirling's series for the t's constant
                     height -= 0.5 * math.log(2 * math.pi * squares / (freedom * precision))
                     record[t, LOG_LIKELIHOOD] = height - (freedom + 1) / 2 * math.log(1 + square / squares)
+                    bias = MEMORY * bias + math.copysign(math.sqrt(min(square / limit, 1.0)), error)
+                    if abs(bias) > SHIFT:
+                        jump = record[t, JUMP] = error * error * freedom / squares
+                        own[LEVEL, LEVEL] += jump
+                        link[LEVEL] += jump
+                        record[t, VARIANCE] += jump
+                        precision, bias = 1 / (record[t, VARIANCE] + noise[m]), 0.0
+                        square = error * error * precision
                     if square > limit:
                         weight = math.sqrt(limit / square)
                         precision, square = precision * weight, min(square * weight, 9 * limit)
@@ -144,8 +155,10 @@ def forward(
                     gain = link[i] * precision
                     for j in range(size + 1):
                         own[i, j] -= gain * link[j]
+            for i in range(size if links.shape[1] else 0):
+                links[m, t, i] = link[i]
             record[t, SCALE], record[t, FREEDOM] = squares / freedom, freedom * is_anchored
-        scales[m, 0], scales[m, 1], scales[m, 2] = freedom, squares, is_anchored
+        scales[m, 0], scales[m, 1], scales[m, 2], scales[m, 3] = freedom, squares, is_anchored, bias
     return records
 
 

@@ -8,7 +8,7 @@ from scipy.special import boxcox, inv_boxcox
 from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
 
-STEADY = 5.0  # growth goes on compounding past the largest value only if its rate was this many times its spread
+STEADY = 5.0  # the least ratio of a growth rate to its own spread
 STRETCHES = 6  # over which that rate is measured
 MOST_ZEROS = 0.05  # with more, the likelihood would reward a transform for the spike that it makes of them
 
@@ -37,13 +37,17 @@ class Power:
         logs = np.log(sizes[is_positive])
         typical = float(np.exp(logs.mean()))
         low = sizes.min() / typical / 2 if is_positive.all() else 0.1
-        rates = np.diff([part.mean() for part in np.array_split(logs, min(STRETCHES, len(logs)))])
-        headroom = np.exp(np.clip(rates.mean() / (rates.std() + 1e-9) - STEADY, 0, 8))
-        return cls(np.ones(1), zero, typical, float(low), float(headroom * sizes.max() / typical))
+        return cls(np.ones(1), zero, typical, float(low), float(sizes.max() / typical))
 
-    @property
-    def can_bend(self) -> bool:
-        return self.low < self.high
+    def compounding(self, levels: Array) -> "Power":
+        """Bent well past the largest value if the `levels` grew steadily. Any other growth seldom keeps its rate."""
+        if self.low == self.high:
+            return self
+        logs = np.log(((levels[np.isfinite(levels)] - self.zero) / self.typical).clip(self.low))
+        rates = np.diff([part.mean() for part in np.array_split(logs, min(STRETCHES, len(logs)))])
+        return replace(
+            self, high=self.high * float(np.exp(np.clip(rates.mean() / (rates.std() + 1e-9) - STEADY, 0, 8)))
+        )
 
     def raised(self, exponents: Array) -> "Power":
         return replace(self, exponents=exponents)

@@ -21,7 +21,7 @@ from kbfilter.embeddings.mixture import sobol
 from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import Space
 from kbfilter.filters.protocol import Filter, Trace
-from kbfilter.filters.series.channel import SHOCKS, Pass
+from kbfilter.filters.series.channel import Pass
 from kbfilter.filters.series.kalman import FREEDOM, SCALE
 from kbfilter.filters.series.structure import DIFFUSE, Moments, Structure
 from kbfilter.recovery.cloud import Points
@@ -60,6 +60,11 @@ class StructuralFilter(Filter[Known]):
     def extrapolates(self) -> bool:
         return True
 
+    @property
+    def periods(self) -> Array:
+        """Of every channel's seasons, shortest first."""
+        return np.unique(np.concatenate([channel.periods for channel in self.channels]))
+
     def start(self, prior: Belief | None) -> Known:
         if prior is None:
             return Known(tuple(channel.start() for channel in self.channels))
@@ -79,7 +84,7 @@ class StructuralFilter(Filter[Known]):
     def sample_paths(self, state: Known, rows: Rows, count: int, rng: np.random.Generator) -> Array:
         runs = []
         for own, passes in self._runs(state, rows):
-            normals = rng.normal(size=(count, len(own), SHOCKS, self.space.size)) @ self._root.T
+            normals = rng.normal(size=(count, 1 + len(own), self.space.size)) @ self._root.T
             runs.append(np.transpose([one.paths(normals[..., k], rng) for k, one in enumerate(passes)]))
         return self.space.fold(np.concatenate(runs))
 
@@ -179,4 +184,4 @@ def _given(channel: Structure, points: Array, weights: Array) -> Moments:
     own = links[:, :-1] @ np.nan_to_num(design)
     changes = np.c_[links[:, :-1] * (variance / own - 1)[:, None], mean - links[:, -1]]
     gaussians = start.gaussians + (links[:, :-1] / own[:, None])[..., None] * changes[:, None]
-    return Moments(gaussians, np.c_[start.scales[:, :2], np.ones(len(channel))])
+    return Moments(gaussians, start.scales + np.array([0, 0, 1, 0]))  # this places the level, as a reading does

@@ -110,7 +110,7 @@ class Structure:
 
     def start(self) -> Moments:
         freedom = np.minimum(self.confidence, 1 / expit(self.parameters.forgetting))
-        return Moments(self.system.initial, np.column_stack([freedom, freedom * self.scales, np.zeros(len(self))]))
+        return Moments(self.system.initial, np.column_stack([freedom, freedom * self.scales, np.zeros((len(self), 2))]))
 
     def filter(
         self, before: Moments, images: Array, inputs: Inputs, links: Array | None = None, outlier: float = OUTLIER
@@ -150,7 +150,8 @@ class Structure:
 
         initial, shared = np.zeros((members, size, size + 1)), np.zeros((members, size), bool)
         initial[:, np.arange(size), np.arange(size)], initial[..., size] = variances, means
-        initial[:, CYCLE:moving, CYCLE:moving] = cycle[:, None, None] * covariances
+        driven = (variances + means**2 / self.scales[:, None])[:, moving + 1 + self.controls : self.first_harmonic]
+        initial[:, CYCLE:moving, CYCLE:moving] = (cycle + driven.sum(1))[:, None, None] * covariances
         shared[:, moving : self.first_harmonic], shared[:, LEVEL] = True, ~roams
         return System(blocks, wander, noise + 1e-9, self.scales, expit(-own.forgetting), initial, shared)
 

@@ -4,22 +4,25 @@ The search for that motion is costly, so it is made only if a quick regression f
 filter's surprises could have been foreseen.
 """
 
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from kbfilter.core.arrays import Array, evenly, scattered, solve_positive
-from kbfilter.filters.ensemble import Ensemble, Monitor
+from kbfilter.filters.ensemble import Ensemble
+from kbfilter.filters.monitor import Monitor
 from kbfilter.filters.points.particles import Particles
 from kbfilter.filters.protocol import Filter
+from kbfilter.filters.series.blend import Blend
 from kbfilter.filters.series.structural import StructuralFilter
 from kbfilter.models.examples import Examples
 from kbfilter.recovery.estimate import AS_IS, WIDTHS, Widening
 from kbfilter.selection.families.series_horizon import lag_share
 from kbfilter.selection.families.series_lags import fit_lags
 from kbfilter.selection.families.series_structure import fit_structural
-from kbfilter.selection.mixing import Candidate, assemble
+from kbfilter.selection.mixing import Candidate
 from kbfilter.selection.settings import Settings
 from kbfilter.selection.trials import Trials
 
@@ -31,36 +34,36 @@ LEAST_GAIN, LEAST_NATS = 0.025, 8.0  # that it must gain on each held-out row, a
 def fit_series(trials: Trials, settings: Settings) -> tuple[Ensemble, tuple[Candidate, ...]]:
     """Each candidate's score is its log density one step ahead."""
     examples, space = trials.examples, trials.examples.space
-    members: dict[str, tuple[Filter[Any], float]] = {}
-    share = float(space.has_angles)  # of the lag motion; the structural filter knows no angles
-    if not space.has_angles:
-        trials.on_trial("structural")
-        structural, score = fit_structural(examples, settings)
-        members[_name(structural)] = structural, score
-    if space.has_angles or _is_foreseeable(structural, examples):
-        nonlinear, lagged, score = fit_lags(trials, settings)
-        share = share or lag_share(cast(Particles, nonlinear.transition), lagged, structural)
-        members[f"nonlinear, {1 + len(lagged.memory)} lags"] = nonlinear, score
-    shares = np.array([1 - share, share][space.has_angles :][: len(members)])
-    record = tuple(
-        Candidate(name, np.nan, space.log_volume - score, float(own))
-        for (name, (_, score)), own in zip(members.items(), shares, strict=True)
-    )
-    if share == 1:
-        return assemble([trials.run("series", nonlinear)], AS_IS[None]), record
-    kept = [k for k in np.argsort(-shares, kind="stable") if shares[k]]
-    filters = tuple(list(members.values())[k][0] for k in kept)
+    member, candidates = _choose(trials, settings)
     rows = examples.rows[:MOST_ROWS]
-    log_likelihood = filters[0].run(filters[0].start(None), rows)[0].log_likelihood
-    usual = Monitor.fit(log_likelihood, np.isfinite(rows.observations).sum(1))
-    monitor = Monitor(usual.usual, usual.spread, np.inf)  # a level follows its readings, so it is never lost
-    widening, log_scales = Widening(WIDTHS, np.tile(AS_IS, (len(kept), 1))), np.log(examples.observation_space.scale)
-    return Ensemble(filters, shares[kept], widening, space, trials.region, monitor, log_scales), record
+    log_likelihood = member.run(member.start(None), rows)[0].log_likelihood
+    monitor = Monitor.fit(log_likelihood, np.isfinite(rows.observations).sum(1))
+    monitor = replace(monitor, limit=np.inf)  # a series follows its readings, so it is never lost
+    widening, log_scales = Widening(WIDTHS, AS_IS[None]), np.log(examples.observation_space.scale)
+    record = tuple(Candidate(name, np.nan, space.log_volume - score, share) for name, score, share in candidates)
+    return Ensemble((member,), np.ones(1), widening, space, trials.region, monitor, log_scales), record
+
+
+def _choose(trials: Trials, settings: Settings) -> tuple[Filter[Any], list[tuple[str, float, float]]]:
+    """The filter, and each candidate's name, score and share."""
+    examples = trials.examples
+    if examples.space.has_angles:  # which the structural filter does not know
+        lags = fit_lags(trials, settings)
+        return lags.member, [(lags.name, lags.score, 1.0)]
+    trials.on_trial("structural")
+    structural, score = fit_structural(examples, settings)
+    if not _is_foreseeable(structural, examples):
+        return structural, [(_name(structural), score, 1.0)]
+    lags = fit_lags(trials, settings)
+    share = lag_share(cast(Particles, lags.member.transition), lags.examples, structural)
+    noise = [np.mean(channel.system.noise * channel.scales) for channel in structural.channels]
+    denoises = np.log(2 * np.pi * np.array(noise)).sum() + len(noise) < -2 * lags.score  # as entropies
+    member = Blend(structural, lags.member, share, bool(denoises)) if share else structural
+    return member, [(_name(structural), score, round(1 - share, 6)), (lags.name, lags.score, share)]
 
 
 def _name(structural: StructuralFilter) -> str:
-    periods = np.unique(np.concatenate([channel.periods for channel in structural.channels]))
-    return ", ".join(["structural", *(f"season {period:g}" for period in periods)])
+    return ", ".join(["structural", *(f"season {period:g}" for period in structural.periods)])
 
 
 def _is_foreseeable(structural: StructuralFilter, examples: Examples) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -27,8 +27,14 @@ MOST_AVERAGED = 4
 WORTHWHILE = 0.005  # nats a row
 
 
-def fit_lags(trials: Trials, settings: Settings) -> tuple[WeightedFilter[Belief], Examples, float]:
-    """The filter, the examples with its lags, and its held-out log density one step ahead."""
+class Lags(NamedTuple):
+    name: str
+    member: WeightedFilter[Belief]
+    examples: Examples  # with its lags
+    score: float  # the held-out log density one step ahead
+
+
+def fit_lags(trials: Trials, settings: Settings) -> Lags:
     examples, space = trials.examples, trials.examples.space
     chosen, motion = _committee(_ranked_motions(trials), examples)
     lagged = with_lags(examples, max(chosen))
@@ -37,7 +43,8 @@ def fit_lags(trials: Trials, settings: Settings) -> tuple[WeightedFilter[Belief]
     states = np.pad(lagged.states[lagged.known], ((0, 0), (0, space.size)))
     atoms = Particles.around(states, LagMotion(motion), space, settings.atoms or 512, settings.seed)
     atoms = calibrated(replace(atoms, restart=0.0), lagged)
-    return WeightedFilter(atoms, RevealUpdate(space, examples.observation_space), space), lagged, motion.score
+    member = WeightedFilter(atoms, RevealUpdate(space, examples.observation_space), space)
+    return Lags(f"nonlinear, {max(chosen)} lags", member, lagged, motion.score)
 
 
 def _ranked_motions(trials: Trials) -> dict[int, LearnedMotion]:

@@ -33,8 +33,9 @@ PRIOR = {
     "forgetting": (-3.0, 1.0),
     "settled": (-1.3, 1.0),
 }
-PARTIALS_PRIOR = np.array([(0.8, 0.6), (0.0, 0.4)])
-# A cycle with more lags starts from Burg's estimate, which leaves little for the other shocks to explain.
+# The cycle's partial autocorrelations have a least value too, as a cycle with no memory would pass for the noise.
+PARTIALS_PRIOR = np.array([(0.9, 0.6, 0.6), (0.0, 0.4, -np.inf)])
+# A cycle that may have more lags starts from Burg's estimate, which leaves little for the other shocks to explain.
 LONG_CYCLE_PRIOR = PRIOR | {
     "noise": (-4.0, 2.5),
     "level": (-4.0, 2.5),
@@ -113,12 +114,14 @@ class _Readings:
         self, like: Structure, prior: dict[str, tuple[float, float]], partials: Array, rng: np.random.Generator
     ) -> tuple[Array, float]:
         """Draws of the parameters of a structure `like` this one, and the log of the evidence for it."""
-        centre, spread = np.r_[[prior[name] for name in Parameters._fields], partials].T
+        centre, spread, least = np.r_[[(*prior[name], -np.inf) for name in Parameters._fields], partials].T
         like = replace(like, draws=centre[None])
         inputs, usual = like.inputs(self.rows, self.times), like.scales[0]
 
         def log_likelihood(normals: Array) -> Array:
-            tried = replace(like, draws=centre + spread * normals, scales=np.full(len(normals), usual))
+            tried = replace(
+                like, draws=np.maximum(centre + spread * normals, least), scales=np.full(len(normals), usual)
+            )
             images, log_slopes = tried.transform.apply(self.values)
             records = tried.filter(tried.start(), images, inputs)[0]
             totals = records[..., LOG_LIKELIHOOD].sum(1) + log_slopes[:, self.later].sum(1)
@@ -126,7 +129,7 @@ class _Readings:
 
         count = MOST_MEMBERS * (2 if len(self.values) * like.size**2 < SAMPLING_BUDGET else 1)
         normals, evidence = sample_posterior(log_likelihood, len(centre), count, rng)
-        return centre + spread * normals, evidence
+        return np.maximum(centre + spread * normals, least), evidence
 
     def informed(self, structure: Structure) -> Structure:
         """With the scale and the constants that these rows show, for the sake of runs too short to show them."""
@@ -154,6 +157,7 @@ def _fit_channel(
     periods, frequencies, powers = find_seasons(rough.evenly_spaced(), settings.season, settings.calendar)
     terms, variance = rough.regress(np.c_[np.nan_to_num(rows.controls), waves(rough.times, frequencies)])
     unit = np.array([0.7 * variance])  # a change holds more than one step's surprise
+    power = power.compounding(pilot.undo((images - terms.sum(1))[None])[0])
     whole = Structure(np.empty((1, 0)), unit, power, periods, frequencies, powers / unit, controls)
 
     major, minor = slice(SAMPLED_HARMONICS), terms[:, controls + 2 * SAMPLED_HARMONICS :].sum(1)
@@ -163,11 +167,11 @@ def _fit_channel(
     count = max(len(sampled.later), 1)
 
     partials, variance = _burg(_Readings(images - terms.sum(1), rows).latest(SAMPLED_ROWS))
-    cost, share, longer = LAG_COST * len(partials), 0.0, draws
+    cost, share, longer = LAG_COST * (1 + len(partials)), 0.0, draws
     promise = count * (np.nanmean(log_slopes) - (1 + np.log(2 * np.pi * variance)) / 2) if len(partials) else 0
-    if len(partials) > len(PARTIALS_PRIOR) and promise - cost > evidence:
+    if len(partials) and promise - cost > evidence:
         like = replace(like, scales=np.array([variance]), strengths=like.strengths * unit / variance)
-        prior = np.c_[np.arctanh(partials), np.full(len(partials), count**-0.5)]
+        prior = np.c_[np.arctanh(partials), np.tile([count**-0.5, -np.inf], (len(partials), 1))]
         longer, found = sampled.sample(like, LONG_CYCLE_PRIOR, prior, rng)
         longer[:, Parameters._fields.index("season")] += np.log(unit / variance)
         share, evidence = float(expit((found - cost - evidence) / 3)), max(found - cost, evidence)
@@ -200,6 +204,7 @@ def _burg(readings: _Readings) -> tuple[Array, float]:
         partials.append(np.clip(partial, -0.999999, 0.999999))
         variances.append(np.nanmean(ahead**2) + LEAST_VARIANCE)
     order = int(np.argmin(count / 2 * np.log(variances) + LAG_COST * np.arange(len(variances))))
+    order = order and max(order, len(PARTIALS_PRIOR))
     return np.array(partials[:order]), float(variances[order])
 
 
