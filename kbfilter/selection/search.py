@@ -1,5 +1,6 @@
 """The one search, which serves every family: try the first guesses, then climb from those that are in reach."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,20 +23,17 @@ def search(families: Sequence[Family[Any]], trials: Trials) -> list[Trial]:
 
     def tried(family: Family[Any], spec: Any) -> Entry:
         if spec not in known:
-            known[spec] = Entry(family, spec, trials.run(str(spec), family.build(spec)))
+            known[spec] = Entry(family, spec, trials.run(str(spec), family.build(spec), may_stop=True))
         return known[spec]
 
     def lag(entry: Entry) -> float:
-        """Behind the best. A hedged mix has a use both for the best density and for the best mean."""
-        own, others = entry.trial, [other.trial for other in known.values()]
-        in_density = max(other.score for other in others) - own.score
-        in_mean = max(other.error_score for other in others) - own.error_score
-        return min(in_density, in_mean) if trials.is_hedged else in_density
+        return trials.lag(entry.trial) if entry.trial.is_complete else math.inf
 
     def climbed(best: Entry) -> Entry:
         for move in range(len(best.family.neighbours(best.spec))):
             while (spec := best.family.neighbours(best.spec)[move]) is not None:
-                if (entry := tried(best.family, spec)).trial.score <= best.trial.score + thresholds.STEP_GAIN:
+                entry = tried(best.family, spec)
+                if not entry.trial.is_complete or entry.trial.score <= best.trial.score + thresholds.STEP_GAIN:
                     break
                 best = entry
         return best
@@ -48,10 +46,10 @@ def search(families: Sequence[Family[Any]], trials: Trials) -> list[Trial]:
         own = [k for k, entry in enumerate(entries) if entry.family is family]
         if own and lag(entries[best := min(own, key=lambda k: lag(entries[k]))]) < reach:
             entries[best] = climbed(entries[best])
+    entries = [entry for entry in entries if entry.trial.is_complete]
     standby = min(entries, key=lambda entry: (not isinstance(entry.trial.member, Forecaster), lag(entry)))
     hopeful = [entry for entry in entries if entry is standby or lag(entry) < thresholds.HOPELESS]
-    finishing = [lag(entry) < thresholds.IN_REACH for entry in hopeful]
-    return [
-        (tried(entry.family, entry.family.finished(entry.spec)) if finish else entry).trial
-        for entry, finish in zip(hopeful, finishing, strict=True)
-    ]
+    finishing = [entry for entry in hopeful if lag(entry) < thresholds.IN_REACH]
+    finished = {entry.spec: tried(entry.family, entry.family.finished(entry.spec)).trial for entry in finishing}
+    finalists = [finished.get(entry.spec, entry.trial) for entry in hopeful]
+    return [trial if trial.is_complete else entry.trial for trial, entry in zip(finalists, hopeful, strict=True)]

@@ -15,6 +15,7 @@ from kbfilter.models.examples import Examples
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import AS_IS, MEMBER_COMPONENTS, WIDTHS, Region, Widening
 from kbfilter.selection.stacking import best_shares
+from kbfilter.selection.thresholds import HOPELESS
 
 
 class Stretch(NamedTuple):
@@ -62,15 +63,24 @@ class Trials:
         pairs = zip(self.stretches, self.spaced, strict=True)
         return np.asarray(self.runs.states[np.concatenate([stretch.sources[rows] for stretch, rows in pairs])])
 
-    def run(self, name: str, member: Filter[Any]) -> "Trial":
+    def run(self, name: str, member: Filter[Any], may_stop: bool = False) -> "Trial":
+        """Fold by fold. If it `may_stop`, a candidate that falls hopelessly behind is spared the other folds."""
         self.on_trial(name)
-        traces = []
-        for stretch in self._stretches(member.warm_up):
+        trial, stretches = Trial(name, member, self), self._stretches(member.warm_up)
+        for done, (stretch, scored) in enumerate(zip(stretches, self.spaced, strict=True), 1):
             held_out = member.without(stretch.fold)
             (cloud, log_likelihood, trust), _ = held_out.run(held_out.start(None), stretch.rows)
-            traces.append(Trace(cloud[stretch.held], log_likelihood[stretch.held], trust[stretch.held]))
-        self.tried.append(Trial(name, member, traces, self))
-        return self.tried[-1]
+            trial.add(Trace(cloud[stretch.held], log_likelihood[stretch.held], trust[stretch.held]), scored)
+            if may_stop and self.lag(trial) > HOPELESS * np.sqrt(len(stretches) / done):
+                break
+        self.tried.append(trial)
+        return trial
+
+    def lag(self, trial: "Trial") -> float:
+        """How far it is behind the best on the same rows. A hedged mix has a use for the best mean too."""
+        rows, others = len(trial.errors), [other for other in self.tried if other.is_complete]
+        lags = np.max([other.scores(rows) for other in [trial, *others]], 0) - trial.scores(rows)
+        return float(lags.min() if self.is_hedged else lags[0])
 
     def _windows(self, rows: Array) -> Iterator[Array]:
         """One window in each block of these rows, or three short ones in a long block."""
@@ -100,36 +110,38 @@ class Trials:
 
 @dataclass(eq=False)
 class Trial:
+    """One candidate's results on the folds that it has run, in order."""
+
     name: str
     member: Filter[Any]
-    traces: list[Trace]
     trials: Trials
+    traces: list[Trace] = field(default_factory=list)
+    mixture: Mixture = field(init=False)  # at the scored rows
+    errors: Array = field(init=False)  # (scored row, coordinate) of the mean, in standard units
+    densities: Array = field(init=False)  # (scored row, variant) at the true states
+    logs: Array = field(init=False)  # (scored row,) of the density, once its widths are calibrated
 
-    @cached_property
-    def mixture(self) -> Mixture:
-        clouds = [trace.cloud[rows] for trace, rows in zip(self.traces, self.trials.spaced, strict=True)]
-        return chain([cloud.recover(self.trials.examples.space, MEMBER_COMPONENTS) for cloud in clouds])
+    def add(self, trace: Trace, scored: Array) -> None:
+        """Take the next fold's trace, of which the rows `scored` get a density."""
+        trials, space, done = self.trials, self.trials.examples.space, len(self.errors) if self.traces else 0
+        mixture, truth = trace.cloud[scored].recover(space, MEMBER_COMPONENTS), trials.truth[done : done + len(scored)]
+        variants = Widening(WIDTHS, np.ones((1, len(AS_IS)))).variants(0, mixture, trials.region.covariance)
+        densities = np.exp(np.hstack([Density(one, space).log_density(truth[:, None]) for one in variants]))
+        densities += RESTART * densities[:, -1:] + 1e-100
+        self.mixture = chain([self.mixture, mixture]) if done else mixture
+        self.densities = np.concatenate([self.densities, densities]) if done else densities
+        self.errors = space.difference(self.mixture.mean(), trials.truth[: len(self.mixture)])
+        self.logs = np.log(self.densities @ best_shares(self.densities))
+        self.traces.append(trace)
 
-    @cached_property
-    def errors(self) -> Array:
-        """The mean's error (scored row, coordinate), in standard units."""
-        space = self.trials.examples.space
-        return space.difference(self.mixture.mean(), self.trials.truth)
+    @property
+    def is_complete(self) -> bool:
+        return len(self.traces) == len(self.trials.stretches)
 
-    @cached_property
-    def error_score(self) -> float:
-        """Minus the log of the mean's typical error: what a Gaussian about it would score in each coordinate."""
-        return float(-np.log((self.errors**2).mean() + 1e-20) / 2)
-
-    @cached_property
-    def densities(self) -> Array:
-        """At the true states (scored row, variant)."""
-        trials, truth = self.trials, self.trials.truth[:, None]
-        variants = Widening(WIDTHS, np.ones((1, len(AS_IS)))).variants(0, self.mixture, trials.region.covariance)
-        densities = np.exp(np.hstack([Density(one, trials.examples.space).log_density(truth) for one in variants]))
-        return np.asarray(densities + RESTART * densities[:, -1:] + 1e-100)
-
-    @cached_property
+    @property
     def score(self) -> float:
-        """The mean log density at the truth, once the widths are calibrated."""
-        return float(np.log(self.densities @ best_shares(self.densities)).mean())
+        return float(self.logs.mean())
+
+    def scores(self, rows: int) -> Array:
+        """On the first so many scored rows: the mean log density, and minus the log of the mean's typical error."""
+        return np.array([self.logs[:rows].mean(), -np.log((self.errors[:rows] ** 2).mean() + 1e-20) / 2])
