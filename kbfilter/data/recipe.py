@@ -7,7 +7,7 @@ from typing import Any
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.data.arguments import as_count
-from kbfilter.embeddings.kernels import Kernel
+from kbfilter.embeddings.kernels import Kernel, RadialKernel, require_callable
 from kbfilter.models.given import GaussianModel, Likelihood, Simulator
 from kbfilter.selection.families import FAMILIES
 from kbfilter.selection.family import Family
@@ -37,6 +37,11 @@ class Recipe:
         if not self.families or (isinstance(self.rule, PublishedRule) and rule not in PUBLISHED_RULES):
             names = ", ".join(dict.fromkeys(name for family in FAMILIES for name in family.rules))
             raise InputError(f"rule must be one of {names}, a PublishedRule or a Family, not {rule!r}")
+        for name, width in (("kernel", "observation_bandwidth"), ("state_kernel", "state_bandwidth")):
+            if (kernel := getattr(self, name)) is not None:
+                require_callable(kernel, name)
+                if isinstance(kernel, RadialKernel) and kernel.is_fixed and getattr(self.rule, width, None):
+                    raise InputError(f"{name} has a bandwidth and the rule has {width}; give only one of the two")
         is_published, has_density = rule in PUBLISHED_RULES, isinstance(self.sensor, GaussianModel | Likelihood)
         refusals = {
             "transition must be a Simulator or a GaussianModel": not isinstance(

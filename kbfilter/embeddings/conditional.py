@@ -4,14 +4,16 @@ A ridge ε on a Gram matrix of n points always enters as G + nεI. With G ≈ FF
 costs O(n r²), and at full rank it equals the dense formula.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from kbfilter.core.arrays import Array, solve_positive
 from kbfilter.core.errors import InputError
-from kbfilter.embeddings.embedding import Embedding
+from kbfilter.embeddings.embedding import Embedding, values_at
 from kbfilter.embeddings.features import LowRankFeatures
-from kbfilter.embeddings.kernels import Kernel, as_points
+from kbfilter.embeddings.kernels import Kernel, as_points, require_kernel
 
 
 def ridge_smoother(features: Array, ridge: float) -> Array:
@@ -56,16 +58,42 @@ class ConditionalEmbedding:
         rank: int = 300,
     ) -> None:
         given, self.outputs = _pairs(inputs, outputs, ridge)
+        if output_kernel is not None:
+            require_kernel(output_kernel, self.outputs, "output_kernel", definite=False)
         self.output_kernel = output_kernel
         self._features = LowRankFeatures.fit(given, kernel, rank)
         self._smoother = ridge_smoother(self._features(given), len(given) * ridge)
 
-    def __call__(self, value: ArrayLike) -> Embedding:
-        """Given one input, the weights are (G + nεI)⁻¹ g(value)."""
-        return sum_rule(self, Embedding(np.reshape(value, (1, -1))))
+    def __call__(self, inputs: ArrayLike) -> Embedding | list[Embedding]:
+        """The embedding with weights (G + nεI)⁻¹ g(input), for one input (d,); a list of them for many (m, d)."""
+        points, is_single = self._read(inputs)
+        weights = self._features(points) @ self._smoother.T
+        embeddings = [Embedding(self.outputs, row, self.output_kernel) for row in weights]
+        return embeddings[0] if is_single else embeddings
+
+    def expect(self, function: Callable[[Array], ArrayLike], inputs: ArrayLike) -> Array:
+        """E[function(output) | input] for each of `inputs`, with no matrix of weights: (m, ...), or (...) for one."""
+        points, is_single = self._read(inputs)
+        values = np.tensordot(
+            self._features(points), np.tensordot(self._smoother.T, values_at(function, self.outputs), 1), 1
+        )
+        return np.asarray(values[0] if is_single else values)
+
+    def mean(self, inputs: ArrayLike) -> Array:
+        """E[output | input] for each of `inputs`, which is kernel ridge regression."""
+        return self.expect(lambda outputs: outputs, inputs)
 
     def weights(self, inputs: Embedding) -> Array:
         return np.asarray(self._smoother @ (inputs.weights @ self._features(inputs.points)))
+
+    def _read(self, inputs: ArrayLike) -> tuple[Array, bool]:
+        """As points (m, d), and whether it was one bare input."""
+        size, given = self._features.landmarks.shape[1], np.asarray(inputs, float)
+        is_single = given.ndim < 2 and given.size == size
+        points = given.reshape(1, size) if is_single else as_points(given, "inputs")
+        if points.shape[1] != size or not np.isfinite(points).all():
+            raise InputError(f"expected one finite input ({size},) or many (m, {size}), got shape {given.shape}")
+        return points, is_single
 
 
 def sum_rule(conditional: ConditionalEmbedding, prior: Embedding) -> Embedding:

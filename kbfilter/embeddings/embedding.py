@@ -5,13 +5,14 @@ to 1, so these estimates can be too: a probability below 0, say. `recover` gives
 """
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from kbfilter.core.arrays import Array, blocks
 from kbfilter.core.errors import InputError
-from kbfilter.embeddings.kernels import GaussianKernel, Kernel, as_points
+from kbfilter.embeddings.kernels import GaussianKernel, Kernel, RadialKernel, as_points, require_kernel
 
 SMOOTHERS: dict[str, Callable[[Array], Array]] = {
     "gaussian": lambda u: np.exp(-(u**2)) / np.sqrt(np.pi),
@@ -21,7 +22,12 @@ SMOOTHERS: dict[str, Callable[[Array], Array]] = {
 
 
 class Embedding:
-    """Atoms `points` (n, d) with `weights` (n,), equal by default, under a `kernel`."""
+    """Atoms `points` (n, d) with `weights` (n,), equal by default, under a `kernel`.
+
+    Embeddings under one kernel are vectors: they can be added, subtracted, and scaled by numbers.
+    """
+
+    __array_ufunc__ = None  # so that a NumPy number on the left defers to `__rmul__`
 
     def __init__(self, points: ArrayLike, weights: ArrayLike | None = None, kernel: Kernel | None = None) -> None:
         self.points = as_points(points)
@@ -34,6 +40,8 @@ class Embedding:
             raise InputError(f"expected weights of shape ({count},), one per point, got {self.weights.shape}")
         if not (np.isfinite(self.points).all() and np.isfinite(self.weights).all()):
             raise InputError("an embedding's points and weights must be finite")
+        if not isinstance(self.kernel, RadialKernel):
+            require_kernel(self.kernel, self.points, definite=False)
 
     def __repr__(self) -> str:
         count, size = self.points.shape
@@ -45,10 +53,46 @@ class Embedding:
         parts = blocks(len(at), len(self.points))
         return np.concatenate([self.kernel(at[rows], self.points) @ self.weights for rows in parts])
 
+    def __add__(self, other: "Embedding") -> "Embedding":
+        if not isinstance(other, Embedding):
+            return NotImplemented
+        self._require_same_space(other)
+        return Embedding(np.r_[self.points, other.points], np.r_[self.weights, other.weights], self.kernel)
+
+    def __radd__(self, other: int) -> "Embedding":
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # where `sum` starts
+
+    def __mul__(self, factor: float) -> "Embedding":
+        if not isinstance(factor, Real):
+            return NotImplemented
+        return Embedding(self.points, self.weights * factor, self.kernel)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> "Embedding":
+        return self * (1 / float(divisor))
+
+    def __neg__(self) -> "Embedding":
+        return self * -1
+
+    def __sub__(self, other: "Embedding") -> "Embedding":
+        return self + -other if isinstance(other, Embedding) else NotImplemented
+
+    def marginal(self, coordinates: int | Sequence[int], kernel: Kernel | None = None) -> "Embedding":
+        """The embedding of some `coordinates`, in that order. A kernel of your own needs a `kernel` for them."""
+        size, kept = self.points.shape[1], np.atleast_1d(coordinates)
+        is_index = kept.ndim == 1 and kept.dtype.kind in "iu" and ((kept >= -size) & (kept < size)).all()
+        if not is_index or len(np.unique(kept % size)) < len(kept):
+            raise InputError(f"coordinates must be distinct indexes below {size}, not {coordinates!r}")
+        if kernel is None:
+            if not isinstance(self.kernel, RadialKernel):
+                raise InputError("a kernel of your own cannot be taken apart; pass kernel= for these coordinates")
+            kernel = self.kernel.on(kept)
+        return Embedding(self.points[:, kept], self.weights, kernel)
+
     def inner(self, other: "Embedding") -> float:
         """The inner product in the kernel's Hilbert space."""
-        if other.kernel != self.kernel:
-            raise InputError(f"embeddings must share a kernel to be compared, not {self.kernel} and {other.kernel}")
+        self._require_same_space(other)
         return float(other.weights @ self(other.points))
 
     def mmd(self, other: "Embedding") -> float:
@@ -63,12 +107,7 @@ class Embedding:
 
     def expect(self, function: Callable[[Array], ArrayLike]) -> Array:
         """Σ w_i f(X_i) (Theorem 1). `function` takes all the points (n, d) and returns (n, ...)."""
-        values = np.asarray(function(self.points))
-        if values.shape[:1] != self.weights.shape:
-            raise InputError(
-                f"the function must return one value per point, ({len(self.points)}, ...), not {values.shape}"
-            )
-        return np.asarray(np.tensordot(self.weights, values, 1))
+        return np.asarray(np.tensordot(self.weights, values_at(function, self.points), 1))
 
     def mean(self) -> Array:
         return np.asarray(self.weights @ self.points)
@@ -149,6 +188,12 @@ class Embedding:
         weights = nnls(system, np.r_[np.linalg.solve(root, target), 1e3], maxiter=100 * len(gram))[0]
         return Embedding(centres[weights > 0], weights[weights > 0] / weights.sum(), self.kernel)
 
+    def _require_same_space(self, other: "Embedding") -> None:
+        if other.kernel != self.kernel:
+            raise InputError(f"embeddings must share a kernel, not {self.kernel} and {other.kernel}")
+        if (size := self.points.shape[1]) != other.points.shape[1]:
+            raise InputError(f"embeddings must have the same dimension, not {size} and {other.points.shape[1]}")
+
     def _same_size(self, points: ArrayLike) -> Array:
         size, given = self.points.shape[1], np.asarray(points, float)
         at = given[None] if given.shape == (size,) else as_points(given)
@@ -161,6 +206,13 @@ class Embedding:
         if given.shape not in ((), (1,), (size,)) or np.isnan(given).any():
             raise InputError(f"{name} must be one number or {size}, not {values!r}")
         return np.broadcast_to(given, size)
+
+
+def values_at(function: Callable[[Array], ArrayLike], points: Array) -> Array:
+    values = np.asarray(function(points))
+    if values.shape[:1] != (len(points),):
+        raise InputError(f"the function must return one value per point, ({len(points)}, ...), not {values.shape}")
+    return values
 
 
 def as_orders(order: int | Sequence[int], size: int) -> Array:

@@ -8,7 +8,7 @@ from scipy.linalg import solve_triangular
 
 from kbfilter.core.arrays import Array, blocks
 from kbfilter.core.tags import stored
-from kbfilter.embeddings.kernels import Kernel, RadialKernel, as_points
+from kbfilter.embeddings.kernels import Kernel, RadialKernel, as_points, require_kernel
 
 
 def pivoted_cholesky(points: Array, kernel: Kernel, rank: int, tolerance: float) -> tuple[Array, Array]:
@@ -49,6 +49,8 @@ class LowRankFeatures:
     @classmethod
     def fit(cls, points: ArrayLike, kernel: Kernel, rank: int = 300, tolerance: float = 1e-12) -> "LowRankFeatures":
         known = as_points(points)
+        if not isinstance(kernel, RadialKernel):
+            require_kernel(kernel, known)
         pivots, factor = pivoted_cholesky(known, kernel, rank, tolerance)
         return cls(kernel, known[pivots], solve_triangular(factor[pivots], np.eye(len(pivots)), lower=True).T)
 

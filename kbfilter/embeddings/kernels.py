@@ -1,16 +1,18 @@
 """Positive-definite kernels with one bandwidth per dimension."""
 
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, evenly
 from kbfilter.core.errors import InputError
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import TURN, lift
+
+CHECKED_POINTS = 24
 
 
 class Kernel(Protocol):
@@ -26,20 +28,74 @@ def as_points(values: ArrayLike, name: str = "points") -> Array:
     return points.reshape(-1, 1) if points.ndim < 2 else points
 
 
+def require_callable(kernel: object, name: str = "kernel") -> None:
+    """Refuse what cannot be a kernel, whatever the points."""
+    if isinstance(kernel, type):
+        raise InputError(f"{name} must be an instance, such as {kernel.__name__}(), and not the class itself")
+    if not callable(kernel):
+        raise InputError(f"{name} must be a kernel such as GaussianKernel(1.0), or a function, not {kernel!r}")
+
+
+def require_kernel(kernel: Kernel, points: Array, name: str = "kernel", definite: bool = True) -> None:
+    """Try `kernel` on a few of the `points` (point, dimension). Only inverting it needs it to be `definite`."""
+    require_callable(kernel, name)
+    some = points[evenly(len(points), CHECKED_POINTS)]
+    contract = f"{name} must take two arrays (m, {some.shape[1]}) and (n, {some.shape[1]}) and return an array (m, n)"
+    for first in (some[:1], some):
+        try:
+            gram = kernel(first.copy(), some.copy())
+        except (TypeError, ValueError, IndexError) as error:
+            raise InputError(f"{contract}, but it failed: {error}") from error
+        if not isinstance(gram, np.ndarray) or gram.shape != (len(first), len(some)):
+            got = f"{type(gram).__name__} of shape {np.shape(gram)}"
+            raise InputError(f"{contract}, but for {len(first)} and {len(some)} points it gave a {got}")
+    if gram.dtype.kind not in "fiub" or not np.isfinite(gram).all():
+        raise InputError(f"{name} must return finite real numbers")
+    gram = gram.astype(float)
+    if definite and not gram.any():
+        raise InputError(f"{name} is zero on all of these points")
+    slack = 1e-5 * abs(gram).max()
+    if abs(gram - gram.T).max() > slack:
+        raise InputError(f"{name} must be symmetric: k(a, b) = k(b, a)")
+    if definite and (lowest := np.linalg.eigvalsh(gram)[0]) < -len(gram) * slack:
+        raise InputError(
+            f"{name} must be positive definite, but its Gram matrix has the eigenvalue {lowest:.3g}; "
+            "a kernel measures likeness, and not distance"
+        )
+
+
+class _Unset(float):
+    """The bandwidth of a kernel that was given none."""
+
+
+UNSET = _Unset(1.0)
+
+
 @dataclass(frozen=True, eq=False)
 class RadialKernel:
     """A function of r = |a − b| / bandwidth, with value 1 at r = 0.
 
     Where `period` is finite that dimension is an angle, and its distance is the chord of the circle.
+    A kernel with no bandwidth has 1, and a filter is free to tune it.
     """
 
-    bandwidth: ArrayLike = 1.0
+    bandwidth: ArrayLike = UNSET
     period: ArrayLike | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        widths = np.asarray(self.bandwidth, float)
-        if widths.ndim > 1 or not (np.isfinite(widths) & (widths > 0)).all():
-            raise InputError(f"bandwidth must be one positive number, or one per dimension, not {widths}")
+        try:
+            widths, periods = np.asarray(self.bandwidth, float), np.asarray(self.period, float)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"a kernel's bandwidth and period must be numbers: {error}") from error
+        if widths.ndim > 1 or not widths.size or not (np.isfinite(widths) & (widths > 0)).all():
+            raise InputError(f"bandwidth must be one positive number, or one per dimension, not {self.bandwidth}")
+        if periods.ndim > 1 or (periods <= 0).any():
+            raise InputError(f"period must be positive, or NaN for a dimension that is no angle, not {self.period}")
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it was given a bandwidth."""
+        return not isinstance(self.bandwidth, _Unset)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and all(
@@ -54,6 +110,11 @@ class RadialKernel:
         if first.shape[1] != second.shape[1]:
             raise InputError(f"expected points of {first.shape[1]} dimensions, got {second.shape[1]}")
         return self.between_scaled(self.scaled(first), self.scaled(second))
+
+    def on(self, dimensions: Array) -> Self:
+        """The same kernel on some of its dimensions."""
+        widths, periods = (setting[dimensions] if len(setting) > 1 else setting[0] for setting in self._settings)
+        return replace(self, bandwidth=widths, period=periods if np.isfinite(periods).any() else None)
 
     def between_scaled(self, a: Array, b: Array) -> Array:
         return self.profile(cdist(a, b, "sqeuclidean"))
@@ -114,3 +175,17 @@ class MaternKernel(RadialKernel):
     def profile(self, squared: Array) -> Array:
         distance = np.sqrt(3 * squared)
         return np.asarray((1 + distance) * np.exp(-distance))
+
+
+@stored("product-kernel")
+@dataclass(frozen=True)
+class ProductKernel:
+    """`first` on the leading `size` dimensions, times `second` on the rest."""
+
+    first: Kernel
+    size: int
+    second: Kernel
+
+    def __call__(self, a: Array, b: Array, /) -> Array:
+        size = self.size
+        return np.asarray(self.first(a[:, :size], b[:, :size]) * self.second(a[:, size:], b[:, size:]))

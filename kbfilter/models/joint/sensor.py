@@ -46,10 +46,13 @@ class JointSensor:
         mean, variance = (np.concatenate(part)[:, None] for part in zip(*parts, strict=True))
         return layout.write(mean), (np.sqrt(variance) * layout.scale).reshape(len(mean), -1).T
 
+    def readings(self, observations: Array) -> Array:
+        return observations[:, self.channels]
+
     def residuals(self, points: Array, observations: Array) -> Array:
         layout, (mean, spread) = self.atoms.layout, self.moments(points)
         angles = np.resize(np.r_[layout.angles, np.zeros(len(layout.is_binary), bool)], len(mean))
-        return np.asarray(wrap_where(angles[:, None], observations[:, self.channels].T - mean) / spread)
+        return np.asarray(wrap_where(angles[:, None], self.readings(observations).T - mean) / spread)
 
     def sample(self, points: Array, rng: np.random.Generator) -> Array:
         return self.atoms.layout.write(self.atoms.sample(self._inputs(points), rng))

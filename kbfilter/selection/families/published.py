@@ -9,7 +9,14 @@ from scipy.spatial import KDTree
 
 from kbfilter.core.arrays import Array, scattered
 from kbfilter.embeddings.features import LowRankFeatures
-from kbfilter.embeddings.kernels import Kernel, RadialKernel, standard_kernel
+from kbfilter.embeddings.kernels import (
+    GaussianKernel,
+    Kernel,
+    ProductKernel,
+    RadialKernel,
+    require_kernel,
+    standard_kernel,
+)
 from kbfilter.embeddings.space import TURN
 from kbfilter.filters.published.atoms import TrainingAtoms
 from kbfilter.filters.published.bayes import BayesUpdate, ExampleObservations
@@ -29,6 +36,22 @@ SEARCH_ATOMS = 800
 STATE_RANK, OBSERVATION_RANK = 200, 80
 TOLERANCE = 1e-4
 STRIDES = {"observation_bandwidth": 1.6, "state_bandwidth": 1.6, "observation_ridge": 4.0, "state_ridge": 5.0}
+
+
+def _sized(own: Kernel | None, widths: Array, angles: Array, columns: Array) -> Kernel:
+    """The user's kernel on some of its `columns`, with its bandwidth times `widths`. A function stays as it is."""
+    if own is None:
+        return standard_kernel(widths, angles)
+    if not isinstance(own, RadialKernel):
+        return own
+    given = np.ravel(np.asarray(own.bandwidth, float))
+    periods = np.where(angles, TURN, np.nan) if angles.any() else None
+    return replace(own, bandwidth=widths * (given[columns] if len(given) > 1 else given), period=periods)
+
+
+def _is_kept(kernel: Kernel | None) -> bool:
+    """Whether there is no bandwidth left to tune."""
+    return kernel is not None and (not isinstance(kernel, RadialKernel) or kernel.is_fixed)
 
 
 @dataclass
@@ -58,6 +81,15 @@ class Builder:
                 column[gaps] = known[seen, channel][KDTree(states[seen]).query(examples.states[self.sources[gaps]])[1]]
         return channels, values
 
+    def require_kernels(self) -> None:
+        examples, readings = self.examples, self.readings[1]
+        states, every_channel = examples.states[self.sources], np.zeros((1, len(examples.counts)))
+        if (kernel := self.settings.state_kernel) is not None:
+            require_kernel(kernel, states, "state_kernel")
+        if (kernel := self.settings.kernel) is not None and readings.size:
+            # Bandwidths are given for every channel, and a function sees only those that vary.
+            require_kernel(kernel, every_channel if isinstance(kernel, RadialKernel) else readings)
+
     def first_guess(self, rule: PublishedRule) -> PublishedRule:
         guess = {
             "state_bandwidth": 0.7 * np.sqrt(self.examples.space.size),
@@ -74,7 +106,7 @@ class Builder:
         assert rule.state_bandwidth and rule.observation_bandwidth and rule.state_ridge and rule.observation_ridge
         examples, (channels, values) = self.examples, self.readings
         states = examples.states[self.sources]
-        kernel = standard_kernel(rule.state_bandwidth, examples.space.angles)
+        kernel = self._state_kernel(rule.state_bandwidth)
         features = self._fitted("state", rule.state_bandwidth, states, kernel, rule.rank, STATE_RANK)
         atoms = TrainingAtoms(np.ascontiguousarray(states.T), features, rule.state_ridge, examples.folds[self.sources])
         width = rule.observation_bandwidth
@@ -87,28 +119,28 @@ class Builder:
             transition, update = KalmanSumRule(transition), KalmanUpdate(seen, atoms, rule.observation_ridge)
         return WeightedFilter(transition, update, examples.space)
 
+    def _state_kernel(self, width: float) -> Kernel:
+        angles = self.examples.space.angles
+        return _sized(self.settings.state_kernel, np.full(len(angles), width), angles, np.arange(len(angles)))
+
     def _reading_kernel(self, width: float) -> Kernel:
         channels, values = self.readings
-        angles, own = self.examples.observation_angles[channels], self.settings.kernel
         # Counts arrive unscaled.
         widths = width * np.where(self.examples.counts[channels], values.std(0).clip(0.3), 1.0)
-        if own is None or not len(channels):
-            return standard_kernel(widths, angles)
-        if not isinstance(own, RadialKernel):
-            return own
-        return type(own)(widths, period=np.where(angles, TURN, np.nan))
+        own = self.settings.kernel if len(channels) else None
+        return _sized(own, widths, self.examples.observation_angles[channels], channels)
 
     def _transition(self, atoms: TrainingAtoms, rule: PublishedRule) -> Transition[Any]:
         motion, examples, later = self.settings.motion, self.examples, self.sources + 1
         if isinstance(motion, GivenMotion):
-            has_closed_form = motion.covariance is not None and not examples.space.has_angles
+            is_gaussian = isinstance(atoms.features.kernel, GaussianKernel) and not examples.space.has_angles
+            has_closed_form = motion.covariance is not None and is_gaussian
             return ModelSumRule(atoms, motion) if has_closed_form else HerdedSumRule(atoms, motion, self.settings.seed)
         assert rule.state_bandwidth
         drives, joint = examples.drives(later), atoms.features
         width = 2 * rule.state_bandwidth
         if drives.shape[1]:
-            widths = np.r_[np.full(len(atoms.points), rule.state_bandwidth), np.full(drives.shape[1], width)]
-            kernel = standard_kernel(widths, np.r_[examples.space.angles, np.zeros(drives.shape[1], bool)])
+            kernel = ProductKernel(joint.kernel, len(atoms.points), GaussianKernel(width))
             joint = self._fitted("joint", width, np.c_[atoms.points.T, drives], kernel, rule.rank, 2 * STATE_RANK)
         return SumRule(atoms, examples.states[later].T, drives.T, joint, width)
 
@@ -125,28 +157,36 @@ class Builder:
 class PublishedSpec:
     rule: PublishedRule
     atoms: int
+    kept: tuple[bool, bool]  # whether the user's kernels, on states and observations, are used as they are
 
     def __str__(self) -> str:
         rule = self.rule
-        widths = f"bandwidths {rule.state_bandwidth:.2g}, {rule.observation_bandwidth:.2g}"
+        pairs = zip((rule.state_bandwidth, rule.observation_bandwidth), self.kept, strict=True)
+        widths = "bandwidths " + ", ".join("as given" if is_kept else f"{width:.2g}" for width, is_kept in pairs)
         return f"{rule.name}, {widths}, ridges {rule.state_ridge:.2g}, {rule.observation_ridge:.2g}, {self.atoms} atoms"
 
 
 class PublishedFamily(Family[PublishedSpec]):
-    rules = ("auto", "kbr", "iw", "kalman")
+    rules = ("kbr", "iw", "kalman")
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        rule = self.settings.rule
-        self.fixed = rule if isinstance(rule, PublishedRule) else PublishedRule("iw")
+        rule, settings = self.settings.rule, self.settings
+        assert isinstance(rule, PublishedRule)
+        # A kernel that is kept has its own bandwidth times 1.
+        if _is_kept(settings.state_kernel):
+            rule = replace(rule, state_bandwidth=rule.state_bandwidth or 1.0)
+        if _is_kept(settings.kernel):
+            rule = replace(rule, observation_bandwidth=rule.observation_bandwidth or 1.0)
+        self.fixed = rule
         self.most_atoms = min(self.settings.atoms or MOST_ATOMS, len(self.examples.known))
         self._builder = cache(lambda atoms: Builder(self.examples, self.settings, atoms))
 
     def starts(self) -> list[PublishedSpec]:
-        if self.settings.rule == "auto" and not (self.parts.is_learned and self.settings.memory is None):
-            return []
-        atoms = min(SEARCH_ATOMS, self.most_atoms)
-        return [PublishedSpec(self._builder(atoms).first_guess(self.fixed), atoms)]
+        builder = self._builder(atoms := min(SEARCH_ATOMS, self.most_atoms))
+        builder.require_kernels()
+        kept = _is_kept(self.settings.state_kernel), _is_kept(self.settings.kernel)
+        return [PublishedSpec(builder.first_guess(self.fixed), atoms, kept)]
 
     def build(self, spec: PublishedSpec) -> WeightedFilter[Any]:
         return self._builder(spec.atoms).build(spec.rule)
