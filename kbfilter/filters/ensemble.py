@@ -101,7 +101,7 @@ class Ensemble:
             "surprise": surprise,
             "outlier": surprise > OUTLIER,
             "lost": alarms > self.monitor.limit,
-        }
+        } | seen.diagnostics()
         lost = np.minimum(np.maximum(alarms - self.monitor.limit, 0), MOST_LOST)
         clouds, _, trusts = zip(*traces, strict=True)
         shares, novelty = self._shares(trusts, seen.growth), progress.novelty
@@ -113,7 +113,7 @@ class Ensemble:
 
     @cached_property
     def _heeds_noise(self) -> Array:
-        return np.array([getattr(member, "heeds_extra_noise", False) for member in self.members])
+        return np.array([member.heeds_extra_noise for member in self.members])
 
     def _answer(self, estimate: Pending) -> Belief | None:
         if len(self.forecasters) == len(self.members):

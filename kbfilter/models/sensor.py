@@ -12,6 +12,7 @@ from kbfilter.models.counts import CountSensor
 from kbfilter.models.examples import Examples, Pairs
 from kbfilter.models.readings import ReadingSensor
 from kbfilter.models.saturation import SaturatingSensor, piled_ends
+from kbfilter.models.whole_numbers import better_as_readings, may_be_rounded
 from kbfilter.regression.ridge import equal_rows
 
 LEAST_READINGS = 5
@@ -64,21 +65,24 @@ class SensorBank:
     def fit(cls, examples: Examples) -> "SensorBank":
         pairs = examples.pairs(examples.rows.observations)
         useful = useful_channels(pairs.observations)
-        counts = useful[examples.counts[useful]]
+        counts, angles = useful[examples.counts[useful]], examples.observation_angles
         parts: list[Sensor] = []
+        reader = None
         if len(counts):
             counter, excess = CountSensor.fit(pairs, counts)
-            # Whole numbers much steadier than counts, or large and much noisier, are rounded readings.
-            is_large = np.nanmean(pairs.observations[counts], axis=1) > 10
-            rounded = (excess < 0.7) | ((excess > 1.5) & is_large)
-            if len(counts := counts[~rounded]):
-                parts.append(CountSensor.fit(pairs, counts)[0] if rounded.any() else counter)
+            if len(unsure := counts[may_be_rounded(pairs.observations[counts], excess)]):
+                channels = np.union1d(np.setdiff1d(useful, counts), unsure)
+                reader = ReadingSensor.fit(pairs, channels, angles[channels])
+                counts = np.setdiff1d(counts, unsure[better_as_readings(pairs, unsure, counter, reader)])
+            if len(counts):
+                parts.append(counter if len(counts) == len(excess) else CountSensor.fit(pairs, counts)[0])
         if len(readings := np.setdiff1d(useful, counts)):
-            given, ends = (
-                (pairs, readings, examples.observation_angles[readings]),
-                piled_ends(pairs.observations[readings]),
-            )
-            parts.append(SaturatingSensor.fit(*given, ends) if np.isfinite(ends).any() else ReadingSensor.fit(*given))
+            if np.isfinite(ends := piled_ends(pairs.observations[readings])).any():
+                parts.append(SaturatingSensor.fit(pairs, readings, angles[readings], ends))
+            elif reader and len(reader.channels) == len(readings):
+                parts.append(reader)
+            else:
+                parts.append(ReadingSensor.fit(pairs, readings, angles[readings]))
         return cls(tuple(parts), len(pairs.observations))
 
     def doubled(self, pairs: Pairs) -> "SensorBank":

@@ -1,12 +1,13 @@
 """The distribution of held-out residuals, in whatever shape they have."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.arrays import Array, blocks, scattered
 from kbfilter.core.memo import Memo
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.mixture import Mixture, blend, chain
@@ -16,6 +17,7 @@ TABLES = 16
 REACH = 64
 CELLS_PER_SPREAD = 64
 TICKS = (np.arange(2 * REACH * CELLS_PER_SPREAD) + 0.5) / CELLS_PER_SPREAD - REACH
+COPULA_CELLS = 20_000_000  # kept for the patterns of missing channels met so far
 CAUTION = 0.6  # residuals of a time series are worth less than independent samples
 
 
@@ -76,13 +78,15 @@ class ChannelNoise:
     def log_densities(self) -> Array:
         """(channel, tick). A Cauchy-like floor keeps any one reading from deciding everything."""
         floor = np.log(1e-4 / (1 + (TICKS.clip(-REACH / 2, REACH / 2) / 8) ** 2) / 25)
-        return np.asarray(np.logaddexp(self.shapes.log_density(TICKS[None, :, None]), floor).astype(np.float32))
+        return self._tabulated(lambda shapes: np.logaddexp(shapes.log_density(TICKS[None, :, None]), floor))
 
     @cached_property
     def normal_scores(self) -> Array:
-        shapes = self.shapes
-        below = np.einsum("ck,ckt->ct", shapes.weights, ndtr((TICKS - shapes.means) / shapes.spreads))
-        return np.asarray(ndtri(below.clip(1e-4, 1 - 1e-4)), np.float32)
+        def scores(shapes: Mixture) -> Array:
+            below = np.einsum("ck,ckt->ct", shapes.weights, ndtr((TICKS - shapes.means) / shapes.spreads))
+            return np.asarray(ndtri(below.clip(1e-4, 1 - 1e-4)))
+
+        return self._tabulated(scores)
 
     @cached_property
     def variances(self) -> Array:
@@ -124,6 +128,13 @@ class ChannelNoise:
         columns = zip(scores, self.normal_scores, inside, strict=True)
         return np.stack([np.interp(score, table[rising], TICKS[rising]) for score, table, rising in columns])
 
+    def _tabulated(self, function: Callable[[Mixture], Array]) -> Array:
+        """(channel, tick), a few channels at a time, as each needs a row of ticks for every component."""
+        table = np.empty((len(self.shapes), len(TICKS)), np.float32)
+        for channels in blocks(len(table), self.shapes.components * len(TICKS)):
+            table[channels] = function(self.shapes[channels])
+        return table
+
     def _copula(self, packed_channels: bytes) -> tuple[Array, float]:
         assert self.correlation is not None
         channels = np.frombuffer(packed_channels, np.intp)
@@ -133,7 +144,7 @@ class ChannelNoise:
 
     @cached_property
     def _copulas(self) -> Memo[bytes, tuple[Array, float]]:
-        return Memo(256)
+        return Memo(min(256, 1 + COPULA_CELLS // len(self.shapes) ** 2))
 
 
 def _correlation(scores: Array, present: Array) -> Array | None:

@@ -15,6 +15,7 @@ from kbfilter.filters.protocol import Forecaster
 from kbfilter.recovery import boxes
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import AS_IS, WIDTHS, Widening
+from kbfilter.selection.few_rows import widened_for
 from kbfilter.selection.stacking import Evidence, stack
 from kbfilter.selection.thresholds import COVERAGE_PRICE, EXPLORED, FEW_BLOCKS, GOOD_COVERAGE, STANDBY
 from kbfilter.selection.trials import Trial, Trials
@@ -63,7 +64,7 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
     is_tied = np.array([[not trial.member.extrapolates] for trial in members])
     is_scarce = examples.blocks.max() < FEW_BLOCKS and examples.unexplored > EXPLORED
     unexplored = is_tied * is_scarce * min(examples.unexplored, 0.5)
-    return Ensemble(
+    ensemble = Ensemble(
         tuple(trial.member for trial in members),
         weights / weights.sum(),
         replace(widening, shares=(1 - unexplored) * widening.shares + unexplored * EXPLORING),
@@ -72,8 +73,9 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
         monitor,
         np.log(examples.observation_space.scale),
         Screen.fit(examples),
-        Novelty.fit(examples, members[0].member.extrapolates),
+        Novelty.fit(examples, members[0].member.extrapolates, trials.has_given_motion),
     )
+    return ensemble if trials.has_given_motion else widened_for(len(examples.known), ensemble)
 
 
 def _covering(members: Sequence[Trial], shares: Array, widening: Widening) -> Widening:

@@ -29,11 +29,12 @@ class Novelty:
     fringe: Array  # (2, coordinate) the range of the state's running average; infinite where it is not watched
 
     @classmethod
-    def fit(cls, examples: Examples, extrapolates: bool) -> "Novelty":
+    def fit(cls, examples: Examples, extrapolates: bool, has_given_motion: bool) -> "Novelty":
         known = np.ma.masked_invalid(examples.rows.controls)
         low, high = known.min(0).filled(-np.inf), known.max(0).filled(np.inf)
         reach = CONTROL_REACH * (high - low) + 1e-6
         reach[np.flatnonzero(examples.control_angles & (high > low))] = np.inf
+        reach[:] = np.inf if has_given_motion else reach  # the user has said what any control does
         states = examples.states[examples.known, : examples.space.size]
         averages = np.empty(states.shape)
         _average(states, np.isin(examples.known, examples.arrivals), averages)

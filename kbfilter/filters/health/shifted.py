@@ -5,18 +5,21 @@ may be nearly anywhere, z = P (y − mean) hardly feels the state, and a shift o
 The prediction is linear, so it is believed only among the readings that training saw. A row costs channels².
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.compiled import compiled
 from kbfilter.core.tags import stored
-from kbfilter.models.history import running_average
 
 RATE = 0.06
 VAGUE = 100.0  # the state's variance, in training variances
 MARGIN = 2.0  # times the greatest disagreement on held-out rows
+FOLDS = 3
+WILD = 4.0  # spreads
+SWEEPS, SETTLED = 12, 0.05
+MOST_UNPREDICTED = 0.9  # of a channel's variance; the others have nothing to say about one that has more
 MOST_CHANNELS = 64
 LEAST_ROWS = 200
 CONFUSABLE = 0.85  # two channels whose disagreements correlate more than this cannot be told apart
@@ -38,20 +41,32 @@ class ShiftCheck:
         channels = np.flatnonzero(is_watched & (np.isfinite(readings).mean(0) > 0.5))
         if not 3 <= len(channels) <= MOST_CHANNELS:
             return None
-        complete = np.ix_(np.isfinite(signals[:, channels] + readings[:, channels]).all(1), channels)
-        readings, signals = readings[complete], signals[complete]
-        if len(readings) < LEAST_ROWS:
+        is_known = np.isfinite(signals[:, channels]).all(1)
+        readings, signals = readings[is_known], signals[is_known]
+        if np.isfinite(readings[:, channels]).sum(0).min() < LEAST_ROWS:
             return None
         peaks = np.full(len(channels), 0.5)
-        for held in np.array_split(np.arange(len(readings)), 3):
-            others = np.delete(readings, held, 0)
-            scales, coupling = _precision(others, np.delete(signals, held, 0))
-            errors = ((readings[held] - others.mean(0)) / scales) @ coupling
-            peaks = np.maximum(peaks, abs(running_average(errors, RATE, np.zeros(len(channels)))).max(0))
-        scales, coupling = _precision(readings, signals)
-        can_blame = (scales**2 < 0.8 * readings.var(0)) & (abs(coupling - np.eye(len(scales))).max(0) < CONFUSABLE)
-        ranges = np.array([readings.min(0), readings.mean(0), readings.max(0)])
-        return cls(channels, ranges, scales, coupling, MARGIN * peaks, can_blame) if can_blame.any() else None
+        for fold in range(FOLDS):
+            is_held = np.arange(len(readings)) * FOLDS // len(readings) == fold
+            if np.isfinite(readings[~is_held][:, channels]).sum(0).min() < LEAST_ROWS / 4:
+                return None
+            trial = cls._unlimited(channels, readings[~is_held], signals[~is_held])
+            peaks = np.maximum(peaks, trial._follow(trial.start(), readings[is_held], np.ones(is_held.sum()))[1])
+        check = cls._unlimited(channels, readings, signals)
+        return replace(check, limits=MARGIN * peaks) if check.can_blame.any() else None
+
+    @classmethod
+    def _unlimited(cls, channels: Array, readings: Array, signals: Array) -> "ShiftCheck":
+        readings, signals = readings[:, channels], signals[:, channels]
+        errors = readings - signals
+        noise = np.cov((np.nan_to_num(errors) / np.sqrt(np.isfinite(errors).mean(0))).T)
+        precision = np.linalg.inv(noise + np.diag(0.01 * noise.diagonal() + 1e-8) + VAGUE * np.cov(signals.T))
+        scales = precision.diagonal() ** -0.5
+        coupling = precision * np.outer(scales, scales)
+        is_distinct = abs(coupling - np.eye(len(channels))).max(0) < CONFUSABLE
+        can_blame = is_distinct & (scales**2 < MOST_UNPREDICTED * np.nanvar(readings, axis=0))
+        ranges = np.array([np.nanmin(readings, 0), signals.mean(0), np.nanmax(readings, 0)])
+        return cls(channels, ranges, scales, coupling, np.full(len(channels), np.inf), can_blame)
 
     def start(self) -> Array:
         """Each channel's average error, and last the culprit's position, or −1."""
@@ -59,17 +74,31 @@ class ShiftCheck:
 
     def __call__(self, state: Array, readings: Array, elapsed: Array) -> Array:
         """Which `readings` (row, channel) are shifted. Moves `state` on in place."""
-        is_shifted = np.zeros(readings.shape, bool)
+        return self._follow(state, readings, elapsed)[0]
+
+    def _follow(self, state: Array, readings: Array, elapsed: Array) -> tuple[Array, Array]:
+        is_shifted, scratch = np.zeros(readings.shape, bool), np.zeros((3, len(self.channels)))
         model = self.channels, self.ranges, self.scales, self.coupling, self.limits, self.can_blame
-        _isolate(readings, elapsed, *model, state, np.empty((2, len(self.channels))), is_shifted)
-        return is_shifted
+        _isolate(readings, elapsed, *model, state, scratch, is_shifted)
+        return is_shifted, scratch[2]
 
 
-def _precision(readings: Array, signals: Array) -> tuple[Array, Array]:
-    noise = np.cov((readings - signals).T)
-    precision = np.linalg.inv(noise + np.diag(0.01 * noise.diagonal() + 1e-8) + VAGUE * np.cov(signals.T))
-    scales = precision.diagonal() ** -0.5
-    return scales, precision * np.outer(scales, scales)
+@compiled
+def _disagree(row: Array, channels: Array, coupling: Array, centred: Array, errors: Array) -> bool:
+    """Fill in each channel's error. A missing one takes what the others predict; false if that does not settle."""
+    for _ in range(SWEEPS):
+        change = 0.0
+        for k in range(len(channels)):
+            error = 0.0
+            for j in range(len(channels)):
+                error += coupling[k, j] * centred[j]
+            errors[k] = error
+            if np.isnan(row[channels[k]]):
+                centred[k] -= error
+                change = max(change, abs(error))
+        if change < SETTLED:
+            return True
+    return False
 
 
 @compiled
@@ -77,30 +106,29 @@ def _isolate(
     readings: Array, elapsed: Array, channels: Array, ranges: Array, scales: Array, coupling: Array, limits: Array,
     can_blame: Array, state: Array, scratch: Array, shifted: Array,
 ) -> None:  # fmt: skip
-    size, centred, errors = len(channels), scratch[0], scratch[1]
+    size, centred, errors, peaks = len(channels), scratch[0], scratch[1], scratch[2]
     for row in range(readings.shape[0]):
         if elapsed[row] == np.inf:
             for k in range(size):
                 state[k] = 0.0
             state[size] = -1.0
+        missing = 0
         for k in range(size):
-            centred[k] = (readings[row, channels[k]] - ranges[1, k]) / scales[k]
-        worst = 0
-        for k in range(size):
-            error = 0.0
-            for j in range(size):
-                error += coupling[k, j] * centred[j]
-            errors[k] = error
-            worst = k if abs(error) > abs(errors[worst]) else worst
-        if errors[0] == errors[0]:  # an incomplete row changes nothing
-            # One wild row must not raise the alarm, and a row in a new place says nothing.
-            weight = min(1.0, 4 * limits[worst] / abs(errors[worst]))
+            reading = readings[row, channels[k]]
+            missing += reading != reading
+            centred[k] = (reading - ranges[1, k]) / scales[k] if reading == reading else 0.0
+        if 2 * missing < size and _disagree(readings[row], channels, coupling, centred, errors):
+            worst = culprit = 0
             for k in range(size):
-                mended = readings[row, channels[k]] - (k == worst) * errors[k] * scales[k]
+                worst = k if abs(errors[k]) > abs(errors[worst]) else worst
+            # One wild row must not raise the alarm, and a row in a new place says nothing.
+            weight = min(1.0, WILD / abs(errors[worst]))
+            for k in range(size):
+                mended = ranges[1, k] + scales[k] * (centred[k] - (k == worst) * errors[k])
                 weight *= ranges[0, k] <= mended <= ranges[2, k]
-            culprit = 0
             for k in range(size):
                 state[k] += RATE * (weight * errors[k] - state[k])
+                peaks[k] = max(peaks[k], abs(state[k]))
                 culprit = k if abs(state[k]) > abs(state[culprit]) else culprit
             # It takes less to stay suspect than to become so.
             is_guilty = can_blame[culprit] and abs(state[culprit]) > limits[culprit] / (1 + (culprit == state[size]))
