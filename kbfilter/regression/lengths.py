@@ -16,6 +16,7 @@ from kbfilter.regression.basis import Basis
 from kbfilter.regression.ridge import FOLDS, Design, equal_rows
 
 SEARCH_ROWS = 2000
+SEARCH_OUTPUTS = 128
 SEARCH_RANK = 96
 SEARCH_STEPS = 14
 MOST_PATTERNS = 4
@@ -35,6 +36,7 @@ def tune_design(basis: Basis, inputs: Array, folds: Array, targets: Array, rank:
     Each input has its own length scale while they are few. Too many would fit the folds themselves, so
     then equal runs of inputs share one: `kinds` runs, or as many as the rows can support.
     """
+    targets = targets[scattered(len(targets), SEARCH_OUTPUTS)]
     design = Design(basis, inputs, folds, np.array([0.1, 0.1]))
     seen = np.isfinite(targets).mean() if _is_sparse(targets) else 1.0
     rows = scattered(len(folds), int(SEARCH_ROWS / seen))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from kbfilter.core.arrays import Array, evenly, solve_positive
+from kbfilter.core.arrays import Array, blocks, evenly, solve_positive
 from kbfilter.regression.basis import Basis, Regression
 
 FOLDS = 4
@@ -84,7 +84,8 @@ class Design:
         outputs, size = len(targets), len(self.features)
         targets = np.where(weights > 0, targets, 0.0)
         solution = Solution(np.zeros((FOLDS + 1, outputs, size)), np.zeros(targets.shape), np.zeros(outputs, int))
-        for group in equal_rows(weights):
+        groups = [group[some] for group in equal_rows(weights) for some in blocks(len(group), len(self.folds), 500_000)]
+        for group in groups:
             options = range(len(PATH)) if near is None else _around(near[group])
             found = self._solve_group(targets[group], weights[group[0]], options if search else AS_TUNED)
             solution.coefficients[:, group], solution.held_out[group], solution.choices[group] = found

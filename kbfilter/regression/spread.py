@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import gammaln
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, blocks
 from kbfilter.regression.basis import Basis, Regression
 from kbfilter.regression.lengths import tune_design
 from kbfilter.regression.noise import fit_noise
@@ -23,6 +23,12 @@ def _student_score(scaled: Array, freedom: Array) -> Array:
 def student(errors: Array) -> tuple[Array, Array]:
     """The degrees of freedom and the scale (output, 1) of the best Student's t centred on zero."""
     errors = errors[:, :: 1 + errors.shape[1] // 3001]
+    fits = [_student(errors[some]) for some in blocks(len(errors), errors.shape[1], 10_000)]  # in the processor's cache
+    freedom, scale = map(np.concatenate, zip(*fits, strict=True))
+    return freedom, scale
+
+
+def _student(errors: Array) -> tuple[Array, Array]:
     present, known = np.isfinite(errors), np.nan_to_num(errors)
     count = np.maximum(present.sum(1, keepdims=True), 1)
     freedom = FREEDOMS[:, None, None]

@@ -49,12 +49,16 @@ class Particles:
     count: int
     seed: int
     restart: float = RESTART
+    folds: Array | None = None  # (example,)
     extrapolates = True
 
     @classmethod
-    def around(cls, states: Array, motion: Motion, space: Space, count: int, seed: int) -> "Particles":
-        usual = np.random.default_rng(seed).permutation(states[scattered(len(states), 4096)])
-        return cls(motion, space, np.ascontiguousarray(usual.T, np.float32), count, seed)
+    def around(
+        cls, states: Array, motion: Motion, space: Space, count: int, seed: int, folds: Array | None = None
+    ) -> "Particles":
+        rows = np.random.default_rng(seed).permutation(scattered(len(states), 4096))
+        usual = np.ascontiguousarray(states[rows].T, np.float32)
+        return cls(motion, space, usual, count, seed, folds=None if folds is None else folds[rows])
 
     @property
     def resolution(self) -> Resolution:
@@ -136,7 +140,9 @@ class Particles:
         return angles, (BACKWARD_WIDTH * np.r_[spread, spread[angles]][:, None]).astype(np.float32)
 
     def without(self, fold: int) -> "Particles":
-        return replace(self, motion=self.motion.without(fold))
+        """A state that hardly moves would be given away by its own copy among the usual states."""
+        is_kept = self.folds != fold if self.folds is not None and np.ptp(self.folds) else slice(None)
+        return replace(self, motion=self.motion.without(fold), usual_states=self.usual_states[:, is_kept], folds=None)
 
     def _with_restarts(self, settled: Array, restart: float) -> Array:
         weights = np.empty(self.count, np.float32)

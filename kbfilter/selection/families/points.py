@@ -47,8 +47,8 @@ def resolving_lattice(parts: Parts, sensor: SensorBank) -> Lattice | None:
 
 def particles(parts: Parts, count: int, memory: Memory = NO_MEMORY) -> Particles:
     examples = parts.widened(memory)
-    states = examples.states[examples.known]
-    return Particles.around(states, parts.motion(memory), examples.space, count, parts.settings.seed)
+    states, folds = examples.states[examples.known], examples.folds[examples.known]
+    return Particles.around(states, parts.motion(memory), examples.space, count, parts.settings.seed, folds)
 
 
 def enough_particles(parts: Parts) -> int:
