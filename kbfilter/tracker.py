@@ -129,9 +129,21 @@ class Tracker:
 
     def ahead(self, steps: int, planned: Table | None, of: Subject) -> tuple[Series, "pd.Index[Any]"]:
         fitted, schema = self._fitted, self._fitted.schema
-        require_within("forecast steps", as_count(steps, "steps"))
         if of not in ("states", "observations"):
             raise InputError(f"of must be 'states' or 'observations', not {of!r}")
+        rows, times = self.upcoming(steps, planned)
+        if of == "states":
+            return Series(forecast_states(fitted.ensemble, self._progress, rows), schema.states.space), times
+        space = schema.observations.space
+        require_within(
+            "state coordinates", space.size, "A forecast of the observations is a density over all their channels"
+        )
+        return Series(forecast_observations(fitted.ensemble, self._progress, rows, space, fitted.seed), space), times
+
+    def upcoming(self, steps: int, planned: Table | None) -> tuple[Rows, "pd.Index[Any]"]:
+        """The next rows, with nothing observed in them, and their labels."""
+        schema = self._fitted.schema
+        require_within("forecast steps", as_count(steps, "steps"))
         if planned is None and len(schema.controls.columns):
             raise InputError("the model was trained with controls, so pass future_controls; NaN marks an unknown one")
         controls = (
@@ -148,14 +160,7 @@ class Tracker:
         if recent is not None and given is not None and "rows" not in (kind_of(recent), kind_of(given)):
             elapsed = clock.planned(recent, given, self._step)
             times = given if clock.uneven else times
-        rows = Rows(unseen, controls, elapsed, self._ticks + np.arange(steps))
-        if of == "states":
-            return Series(forecast_states(fitted.ensemble, self._progress, rows), schema.states.space), times
-        space = schema.observations.space
-        require_within(
-            "state coordinates", space.size, "A forecast of the observations is a density over all their channels"
-        )
-        return Series(forecast_observations(fitted.ensemble, self._progress, rows, space, fitted.seed), space), times
+        return Rows(unseen, controls, elapsed, self._ticks + np.arange(steps)), times
 
     def _numbered(self, count: int) -> "pd.Index[Any]":
         return pd.RangeIndex.from_range(range(self._rows, self._rows + count))

@@ -12,11 +12,13 @@ import xarray as xr
 
 from kbfilter import simulators
 from kbfilter.cli import inputs, live, pieces, roles
+from kbfilter.cli.backtest import run_backtest
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.data.arguments import as_count, as_probability
 from kbfilter.data.sequences import read_batch
 from kbfilter.estimator.model import KernelBayesFilter
+from kbfilter.estimator.series import is_series
 from kbfilter.io import files
 from kbfilter.io.flat import print_rows
 from kbfilter.io.tables.reading import open_sheet
@@ -44,7 +46,7 @@ def run_demo(options: Namespace) -> None:
 def run_fit(options: Namespace) -> None:
     inputs.require_output(options.out, (".nc",), options.table)
     runs, declared, table = inputs.training_runs(options)
-    fixed = {name: getattr(options, name) for name in ("memory", "power", "atoms")}
+    fixed = {name: getattr(options, name) for name in ("memory", "power", "atoms", "season")}
     model = KernelBayesFilter(options.rule, **declared, **fixed, rng=options.seed).fit(
         **inputs.by_role(runs), ordered=True
     )
@@ -126,8 +128,10 @@ def run_evaluate(options: Namespace) -> None:
     if options.report:
         inputs.require_output(options.report, (".html",), options.model, options.table)
     model: KernelBayesFilter = inputs.load_as(options.model, KernelBayesFilter)
+    if is_series(model.fitted) and not options.states:
+        return run_backtest(options, model, _runs(options, model, ("observations", "controls")))
     runs = _runs(options, model, ("states", "observations", "controls"))
-    report = model.evaluate(**inputs.by_role(runs), smooth=options.smooth)
+    report = model.evaluate(**inputs.by_role(runs), smooth=options.smooth, steps=options.steps, start=options.start)
     report = report.assign_coords(sequence=[0 if run.label is None else run.label for run in runs])
     if options.report:
         from kbfilter.plots.pages import report_page

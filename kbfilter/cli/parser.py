@@ -36,10 +36,12 @@ def build_parser() -> Parser:
     forecast.add_argument("--future", type=Path, metavar="TABLE", help="the planned controls, one row per step")
     forecast.add_argument("--of", choices=("states", "observations"), default="states")
 
-    evaluate = command("evaluate", "score a model on a table with true states")
+    evaluate = command("evaluate", "score a model on a table with true states, or backtest a series")
     evaluate.add_argument("model", type=Path)
     _add_table(evaluate)
     evaluate.add_argument("--smooth", action="store_true", help="score the smoother")
+    evaluate.add_argument("--steps", type=int, help="for a series: how far ahead to forecast; default: 1")
+    evaluate.add_argument("--start", metavar="TIME", help="for a series: the first time to forecast")
     evaluate.add_argument("--json", action="store_true", help="print JSON")
     evaluate.add_argument("--report", type=Path, metavar="PAGE.html", help="also write a self-contained page")
 
@@ -78,6 +80,7 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
     fit.add_argument(
         "--series", action="store_true", help="there are no true states; learn the observations' own dynamics"
     )
+    fit.add_argument("--season", type=float, nargs="*", metavar="ROWS", help="a series' periods; default: find them")
     fit.add_argument("--periodic", metavar="COL=PERIOD", help="an angle, in any role", **repeatable)
     fit.add_argument("--bounds", metavar="COL=LOW:HIGH", help="a state's range; an empty end is open", **repeatable)
     fit.add_argument("--missing", metavar="[COL=]VALUE", help="a value that means no reading", **repeatable)

@@ -21,7 +21,7 @@ from kbfilter.data.columns import Columns, Missing, some_of
 from kbfilter.data.fitted import Fitted, Position
 from kbfilter.data.frame import Frame
 from kbfilter.data.recipe import Recipe, Rule
-from kbfilter.data.sequences import Batch, read_batch
+from kbfilter.data.sequences import Batch, Table, read_batch
 from kbfilter.data.simulated import simulate_states
 from kbfilter.data.training import Bounds, Declared, Periods, Usage
 from kbfilter.embeddings.belief import Belief, Rows
@@ -30,6 +30,7 @@ from kbfilter.embeddings.kernels import Kernel
 from kbfilter.embeddings.mixture import chain
 from kbfilter.estimator import settings as recorded
 from kbfilter.estimator.fitting import learn
+from kbfilter.estimator.series import component_names, components, evaluate_series, future_paths
 from kbfilter.evaluation.report import report
 from kbfilter.filters import smoothing
 from kbfilter.io import models
@@ -65,7 +66,7 @@ class KernelBayesFilter:
     power: tempers the likelihood where it is below 1.
     atoms: how many atoms a belief has.
     kernel, state_kernel: for the observations and for the states, under a published rule.
-    season: a plain series' period or periods, in rows.
+    season: a plain series' period or periods, in rows; found by itself if None, and `()` for none.
     rng: a seed or a generator. A fitted model always gives the same result for the same rows.
     """
 
@@ -230,22 +231,32 @@ class KernelBayesFilter:
     ) -> Any:
         """The `steps` rows after the last, as a `Posterior` of the states or `of` the "observations"."""
         batch = read_batch(observations=observations, controls=controls)
-        planned = [None] * len(batch.runs) if future_controls is None else read_batch(controls=future_controls).runs
-        if len(planned) != len(batch.runs):
-            raise InputError(f"expected future_controls for {len(batch.runs)} sequences, got {len(planned)}")
         with one_thread():
-            pairs = zip(self._filtered(batch, None, keep=False), planned, strict=True)
-            outcomes = [
-                tracker.ahead(steps, None if plan is None else plan.tables["controls"], of)
-                for (tracker, _), plan in pairs
-            ]
+            outcomes = [tracker.ahead(steps, plan, of) for tracker, plan in self._planned(batch, future_controls)]
         return self._posteriors(batch, outcomes, getattr(self.fitted.schema, of).columns)
 
     def sample_paths(
-        self, observations: Any, count: int = 100, controls: Any = None, rng: int | np.random.Generator | None = None
+        self,
+        observations: Any,
+        count: int = 100,
+        controls: Any = None,
+        rng: int | np.random.Generator | None = None,
+        *,
+        steps: int | None = None,
+        future_controls: Any = None,
     ) -> Any:
-        """Whole paths (time, sample, state) drawn given all the observations."""
+        """Whole paths (time, sample, state) drawn given all the observations.
+
+        With `steps`, they are paths of a plain series through that many rows after the last.
+        """
         generator, count = np.random.default_rng(rng), as_count(count, "count")
+        if steps is not None:
+            batch, found = read_batch(observations=observations, controls=controls), []
+            with one_thread():
+                for tracker, plan in self._planned(batch, future_controls):
+                    rows, times = tracker.upcoming(steps, plan)
+                    found.append((future_paths(self.fitted, tracker.position.progress, rows, count, generator), times))
+            return self._labelled(batch, found, "sample")
         return self._paths(
             observations,
             controls,
@@ -260,8 +271,40 @@ class KernelBayesFilter:
             observations, controls, 1, lambda rows: smoothing.most_probable_path(self.fitted.ensemble, rows)
         )
 
-    def evaluate(self, states: Any, observations: Any, controls: Any = None, *, smooth: bool = False) -> xr.Dataset:
-        """Scores on runs that were not used in training, beside the training marginal and a Kalman decoder."""
+    def components(self, observations: Any, controls: Any = None) -> Any:
+        """A plain series' parts (time, component, state), given all its rows.
+
+        "level", "season", "controls", "cycle" and "noise" add up to it, and "trend" is the level's growth in a row.
+        """
+        batch = read_batch(observations=observations, controls=controls)
+        if not all(map(len, batch.runs)):
+            raise InputError("components need at least one row")
+        found = self._each(batch, lambda rows, shown: components(self.fitted, rows)[shown])
+        return self._labelled(batch, found, "component", component=component_names(self.fitted))
+
+    def evaluate(
+        self,
+        states: Any = None,
+        observations: Any = None,
+        controls: Any = None,
+        *,
+        smooth: bool = False,
+        steps: int | None = None,
+        start: Any = None,
+    ) -> xr.Dataset:
+        """Scores on runs that were not used in training, beside the training marginal and a Kalman decoder.
+
+        With no `states`, a backtest of a plain series: forecasts of `steps` rows (1 by default) from rolling origins,
+        beside the naive ones. Rows before the time `start`, such as the training rows, are only history.
+        """
+        if observations is None or (smooth if states is None else steps is not None or start is not None):
+            raise InputError("evaluate takes states, observations and smooth, or observations, steps and start")
+        if states is None:
+            prepared = [
+                self.start().prepare(run) for run in read_batch(observations=observations, controls=controls).runs
+            ]
+            with one_thread():
+                return evaluate_series(self.fitted, prepared, 1 if steps is None else steps, start)
         batch, fitted = read_batch(states=states, observations=observations, controls=controls), self.fitted
         schema, space, runs = fitted.schema, fitted.schema.states.space, batch.runs
         truth = np.concatenate([schema.states.read(run) for run in runs])
@@ -353,8 +396,21 @@ class KernelBayesFilter:
         if not all(map(len, batch.runs)):
             raise InputError("a path needs at least one row")
         found = self._each(batch, lambda rows, shown: states.space.restore_within(draw(rows)[shown]))
+        return self._labelled(batch, found, *dims)
+
+    def _planned(self, batch: Batch, future_controls: Any) -> list[tuple[Tracker, Table | None]]:
+        """A tracker at the end of each run, with the controls that are planned for it."""
+        planned = [None] * len(batch.runs) if future_controls is None else read_batch(controls=future_controls).runs
+        if len(planned) != len(batch.runs):
+            raise InputError(f"expected future_controls for {len(batch.runs)} sequences, got {len(planned)}")
+        pairs = zip(self._filtered(batch, None, keep=False), planned, strict=True)
+        return [(tracker, None if plan is None else plan.tables["controls"]) for (tracker, _), plan in pairs]
+
+    def _labelled(self, batch: Batch, found: Sequence[tuple[Array, "pd.Index[Any]"]], *dims: str, **coords: Any) -> Any:
+        columns = self.fitted.schema.states.columns
         paths = [
-            Frame({"time": times}, states.columns).label(path, *dims, "state", in_units=True) for path, times in found
+            Frame({"time": times}, columns).label(path, *dims, "state", in_units=True).assign_coords(coords)
+            for path, times in found
         ]
         if batch.form == "tracks":
             return xr.concat(paths, pd.Index([run.label for run in batch.runs], name="track"))

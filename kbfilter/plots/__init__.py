@@ -1,5 +1,6 @@
 """Pictures. Each takes `ax`, returns it, and never calls `show`. See also `posterior.plot` and `model.plot`."""
 
 from kbfilter.plots.scores import calibration, pit
+from kbfilter.plots.series import backtest, components
 
-__all__ = ["calibration", "pit"]
+__all__ = ["backtest", "calibration", "components", "pit"]

@@ -10,6 +10,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from kbfilter.plots.scores import calibration, pit
+from kbfilter.plots.series import backtest
 
 if TYPE_CHECKING:
     from kbfilter.posterior.eager import Posterior
@@ -63,6 +64,22 @@ def report_page(title: str, model: str, report: xr.Dataset, posterior: "Posterio
         ),
         "Its diagnostics": _image(figure_of(opening, "diagnostics"), "Surprise, effective atoms and repaired mass"),
     }
+    return _page(title, sections)
+
+
+def backtest_page(title: str, model: str, report: xr.Dataset) -> str:
+    curves = _figure(10, 3.8)
+    for metric, ax in zip(("mase", "crps", "coverage"), curves.subplots(1, 3), strict=True):
+        backtest(report, metric, ax)
+    sections = {
+        "Model": f"<pre>{escape(model)}</pre>",
+        "Scores": "<p>Coverage should be 0.9. For the rest, lower is better.</p>" + _table(report["scores"]),
+        "By horizon": _image(curves, "The scores against the number of steps ahead"),
+    }
+    return _page(title, sections)
+
+
+def _page(title: str, sections: dict[str, str]) -> str:
     body = "\n".join(f"<h2>{name}</h2>\n{content}" for name, content in sections.items())
     return PAGE.substitute(heading=escape(f"kbfilter on {title}"), body=body)
 
