@@ -86,7 +86,7 @@ class StructuralFilter(Filter[Known]):
         for own, passes in self._runs(state, rows):
             normals = rng.normal(size=(count, 1 + len(own), self.space.size)) @ self._root.T
             runs.append(np.transpose([one.paths(normals[..., k], rng) for k, one in enumerate(passes)]))
-        return self.space.fold(np.concatenate(runs))
+        return np.asarray(np.concatenate(runs).clip(self.space.low, self.space.high))
 
     def most_probable_path(self, state: Known, rows: Rows) -> Array:
         runs = [

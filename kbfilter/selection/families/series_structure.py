@@ -50,6 +50,7 @@ PILOT_EXPONENT = 0.4  # under which seasons and the like are looked for
 MOST_ROWS = 20_000  # the latest
 SAMPLED_ROWS, SAMPLED_HARMONICS = 1200, 14  # the draws see no more; weaker harmonics are subtracted first
 LEAST_VARIANCE = 1e-14
+DITHER = 5e-6  # an autoregression that fits more exactly than this leaves the covariances singular
 STEP_BUDGET, SAMPLING_BUDGET = 30_000, 300_000  # in cells of covariance: for all members' row, and for one draw's run
 
 
@@ -193,16 +194,17 @@ def _burg(readings: _Readings) -> tuple[Array, float]:
         return np.zeros(0), 1.0
     line = np.polynomial.Polynomial.fit(readings.times[readings.later], readings.values[readings.later], 1)
     starts = np.flatnonzero(np.isinf(readings.rows.elapsed))
-    ahead = behind = np.insert(readings.values - line(readings.times), starts, np.nan)
-    partials, variances = [], [np.nanmean(ahead**2) + LEAST_VARIANCE]
+    dither = DITHER * np.random.default_rng(0).normal(size=len(readings.values))
+    ahead = behind = np.insert(readings.values - line(readings.times) + dither, starts, np.nan)
+    partials, variances = [], [np.nanmean(ahead**2)]
     for _ in range(min(MOST_LAGS, count // 8)):
         ahead, behind = ahead[1:], behind[:-1]
         if np.isfinite(ahead + behind).sum() < count / 4:
             break
-        partial = 2 * np.nansum(ahead * behind) / (np.nansum(ahead**2 + behind**2) + LEAST_VARIANCE)
+        partial = 2 * np.nansum(ahead * behind) / np.nansum(ahead**2 + behind**2)
         ahead, behind = ahead - partial * behind, behind - partial * ahead
         partials.append(np.clip(partial, -0.999999, 0.999999))
-        variances.append(np.nanmean(ahead**2) + LEAST_VARIANCE)
+        variances.append(np.nanmean(ahead**2))
     order = int(np.argmin(count / 2 * np.log(variances) + LAG_COST * np.arange(len(variances))))
     order = order and max(order, len(PARTIALS_PRIOR))
     return np.array(partials[:order]), float(variances[order])
