@@ -86,6 +86,12 @@ class Space:
         return np.asarray(self.angles | np.isfinite(self.low) | np.isfinite(self.high))
 
     @cached_property
+    def folded_part(self) -> tuple[Array, "Space"]:
+        """The positions of the folded coordinates, and their own space."""
+        positions = np.flatnonzero(self.is_folded)
+        return positions, self.select(positions)
+
+    @cached_property
     def is_bounded(self) -> bool:
         return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
 
@@ -157,7 +163,7 @@ class Space:
     def fold(self, standard: Array, stops: tuple[Array, Array] | None = None) -> Array:
         """Wrap angles and reflect off bounds, but stay on any `stops`. Coordinates are on the last axis."""
         folded = np.array(standard if stops is None else standard.clip(*stops), standard.dtype)
-        for j in np.flatnonzero(self.is_folded):
+        for j in self.folded_part[0]:
             values, low, high, lap, mirror = (
                 folded[..., j],
                 self.low[j],

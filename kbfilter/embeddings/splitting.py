@@ -9,7 +9,7 @@ import numpy as np
 from kbfilter.core.arrays import Array, whiten
 from kbfilter.core.compiled import compiled, plain
 
-EM_STEPS = 4
+EM_STEPS = 5
 TRIAL_STEPS = 2  # after these, only the best start goes on
 SPLIT_COST = 1.2  # nats per added parameter; Akaike's 1, plus a little for trying three starts
 LEAST = 1e-5  # a smaller share of the mass or of the variance is rounding noise

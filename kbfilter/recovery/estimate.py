@@ -191,7 +191,9 @@ class Pending:
 
     def _blended(self, shares: Array) -> Array:
         """The members' means as if nothing were folded, averaged by `shares` (step, member)."""
-        return np.asarray(sum(shares[:, [k]] * mean for k, mean in enumerate(self._member_means)))
+        if len(self.clouds) == 1:
+            return self._member_means[0].copy()
+        return np.asarray(sum(shares[:, k, None] * mean for k, mean in enumerate(self._member_means)))
 
     @cached_property
     def _member_means(self) -> list[Array]:
@@ -209,8 +211,7 @@ class Pending:
     @cached_property
     def _promised_mean(self) -> Array:
         """The atoms' mean, which recovery is made to keep. It is NaN at a step where folding would move it."""
-        mean, folded = self._blended(self.shares), np.flatnonzero(self.space.is_folded)
-        space = self.space.select(folded)
+        mean, (folded, space) = self._blended(self.shares), self.space.folded_part
         mean[:, folded] = compact_mean(self.clouds, self.shares, folded, space)
         if space.is_bounded and self.region is not None and (self.lost.any() or self.widening.shares[:, -1].any()):
             broad = self._broad(mean, self.region).marginal(folded)
