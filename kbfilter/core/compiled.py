@@ -22,6 +22,7 @@ def compiled(function: Function) -> Function:
 
     Numba keeps it beside the source, or else in the user's cache folder. Where it can write to neither, each process
     compiles for itself: code loaded from a folder that others can write to would not be safe to run.
+    The cache watches only a function's own file. After editing one that other files call, touch those too.
     """
     options: dict[str, Any] = {"nogil": True, "fastmath": _FAST, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:

@@ -145,7 +145,7 @@ class Mixture:
         sizes = np.einsum("tde,tkde->tk", whitener.mT @ whitener, whole.covariances) / self.size
         groups = np.tile(np.arange(whole.components), (len(self), 1))
         costs = np.empty((whole.components, whole.components))
-        _group(whole.weights.astype(float), plain(positions), plain(sizes), int(most), costs, groups)
+        _group(plain(whole.weights).copy(), plain(positions), plain(sizes), int(most), costs, groups)
         return whole._merged(groups)
 
     def _merged(self, groups: Array) -> "Mixture":

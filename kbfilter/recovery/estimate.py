@@ -1,6 +1,6 @@
 """A stretch of posterior, either still as the filters' embeddings or in the form that is stored."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -80,11 +80,12 @@ class Widening:
     widths: Array
     shares: Array  # (member, variant), each row summing to 1
 
-    def variants(self, member: int, mixture: Mixture, covariance: Array) -> list[Mixture]:
-        """Those with a share. None of them moves the mean."""
+    def variants(self, member: int, mixture: Mixture, covariance: Array) -> Iterator[Mixture]:
+        """Those with a share, one at a time as each may be large. None of them moves the mean."""
         wanted = self.shares[member] > 0
-        variants = [mixture.widened(width) for width in self.widths[wanted[:-1]]]
-        return [*variants, broadened(mixture, covariance)] if wanted[-1] else variants
+        yield from (mixture.widened(width) for width in self.widths[wanted[:-1]])
+        if wanted[-1]:
+            yield broadened(mixture, covariance)
 
     def body(self, mixtures: Sequence[Mixture], member_shares: Array) -> Mixture:
         """As `apply`, but without the broad variant."""

@@ -6,9 +6,12 @@ A period of 0, or a mirror of NaN, means that there is none.
 
 import math
 
+import numpy as np
+
 from kbfilter.core.compiled import compiled
 
 REACH = 7.0  # standard deviations, beyond which an image adds nothing
+LAPS = 9  # periods, which cover that reach as no spread is above half a period
 
 
 @compiled
@@ -28,14 +31,14 @@ def sweep(mean: float, spread: float, start: float, end: float, period: float, m
     """
     total, scale = 0.0, -1 / (math.sqrt(2.0) * spread)
     for _ in range(1 if math.isnan(mirror) else 2):
-        shift = period * math.ceil((mean - REACH * spread - end) / period) if period else 0.0
-        while start + shift < mean + REACH * spread or not period:
+        shift = period * np.ceil((mean - REACH * spread - end) / period) if period else 0.0
+        for _ in range(LAPS if period else 1):
+            if period and start + shift > mean + REACH * spread:
+                break
             below = math.erfc((start + shift - mean) * scale) / 2
             mass = math.erfc((end + shift - mean) * scale) / 2 - below
             if total + mass > stop:
                 return mean + spread * normal_score(below + stop - total)
             total, shift = total + mass, shift + period
-            if not period:
-                break
         start, end = 2 * mirror - end, 2 * mirror - start
     return total if stop == math.inf else mean

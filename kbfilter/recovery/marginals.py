@@ -32,7 +32,7 @@ def _between(
 
 
 def marginal_cdf(density: Density, values: Array) -> Array:
-    """(step, coordinate) at `values` (step or 1, coordinate)."""
+    """(step, coordinate) at `values` (step or 1, coordinate); NaN where they are."""
     low, high = density.ends
     values = density.space.above(low, values).clip(low, high)
     below = np.einsum("tk,tkd->td", density.mixture.weights, between(density, low, values)).clip(0, 1)

@@ -1,4 +1,4 @@
-"""The mass of a box, by quasi-Monte Carlo. Its cost grows with d², however many coordinates are folded."""
+"""The mass of a box, by quasi-Monte Carlo. Its cost grows with d², however many of the coordinates are folded."""
 
 import math
 from functools import cache

@@ -166,3 +166,13 @@ def test_atoms_stop_on_a_bound_only_if_the_training_states_did():
     space = space_of(2).select(np.array([1]))
     stops = space.stops(np.linspace(-0.99, 1.5, 500).clip(max=1)[:, None])
     np.testing.assert_allclose(space.fold(np.array([[1.2], [-1.2]]), stops), [[1], [-0.8]])
+
+
+def test_missing_values_and_empty_results_pass_through_folded_coordinates():
+    points = np.random.default_rng(0).uniform(0, 1, (200, 3))
+    posterior = kb.recover(kb.Embedding(points), periodic={0: 2}, bounds={1: (0, 1)})
+    np.testing.assert_allclose(posterior.cdf({"x2": 0.5})[0], [np.nan, np.nan, 0.5], atol=0.1)
+    assert np.isnan(posterior.log_density([[np.nan, 0.5, 0.5]])).all()
+    empty = posterior.isel(time=[])
+    for result in (empty.summary(), empty.modes(), empty.entropy(), empty.kurtosis(), empty.probability({"x1": 0.5})):
+        assert result.sizes["time"] == 0
