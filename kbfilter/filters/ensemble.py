@@ -106,7 +106,7 @@ class Ensemble:
         clouds, _, trusts = zip(*traces, strict=True)
         shares, novelty = self._shares(trusts, seen.growth), progress.novelty
         if self.novelty and novelty is not None:
-            recorded["outside_training"], doubts, novelty = self.novelty.run(novelty, rows, clouds[0], present)
+            recorded["outside_training"], doubts, novelty = self.novelty.run(novelty, rows, clouds[0].mean(), present)
             lost = np.maximum(lost, MOST_LOST * doubts)
         estimate = Pending(clouds, shares, self.widening, lost, self.space, self.region, recorded)
         return estimate, float(alarms[-1]), novelty

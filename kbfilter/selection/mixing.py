@@ -73,7 +73,7 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
         monitor,
         np.log(examples.observation_space.scale),
         Screen.fit(examples),
-        Novelty.fit(examples, members[0].member.extrapolates, trials.has_given_motion),
+        Novelty.fit(examples, trials.has_given_motion),
     )
     return ensemble if trials.has_given_motion else widened_for(len(examples.known), ensemble)
 

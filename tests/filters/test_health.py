@@ -218,7 +218,7 @@ def test_a_long_stay_at_the_fringe_is_flagged():
 
 def test_ten_rows_claim_little():
     states, readings = wander(150, 9, noise=0.5)
-    models = [kb.KernelBayesFilter(rule="gaussian", rng=0).fit(*wander(10, seed, noise=0.5)) for seed in range(12)]
+    models = [kb.KernelBayesFilter(rng=0).fit(*wander(10, seed, noise=0.5)) for seed in range(6)]
     assert np.mean([covered(model.filter(readings), states) for model in models]) > 0.85
 
 

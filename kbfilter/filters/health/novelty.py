@@ -5,7 +5,6 @@ cannot follow a state beyond the training states, so it lingers at their fringe,
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -14,7 +13,6 @@ from kbfilter.core.compiled import compiled
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Rows
 from kbfilter.models.examples import Examples
-from kbfilter.recovery.cloud import Cloud
 
 CONTROL_REACH = 2.0  # widths of the training range, on each side
 DOUBT_KEPT = 0.25  # by each observed row, whose own surprise then tells whether the control mattered
@@ -26,10 +24,10 @@ MARGIN = 0.25  # spreads of the training states
 @dataclass(frozen=True)
 class Novelty:
     controls: Array  # (2, control) the range within which the learned models are believed
-    fringe: Array  # (2, coordinate) the range of the state's running average; infinite where it is not watched
+    fringe: Array  # (2, coordinate) the range of the state's running average; infinite for an angle
 
     @classmethod
-    def fit(cls, examples: Examples, extrapolates: bool, has_given_motion: bool) -> "Novelty":
+    def fit(cls, examples: Examples, has_given_motion: bool) -> "Novelty":
         known = np.ma.masked_invalid(examples.rows.controls)
         low, high = known.min(0).filled(-np.inf), known.max(0).filled(np.inf)
         reach = CONTROL_REACH * (high - low) + 1e-6
@@ -38,7 +36,7 @@ class Novelty:
         states = examples.states[examples.known, : examples.space.size]
         averages = np.empty(states.shape)
         _average(states, np.isin(examples.known, examples.arrivals), averages)
-        margin = np.where(examples.space.angles | extrapolates, np.inf, MARGIN)
+        margin = np.where(examples.space.angles, np.inf, MARGIN)
         fringe = np.array([averages.min(0) - margin, averages.max(0) + margin])
         return cls(np.array([low - reach, high + reach]), fringe)
 
@@ -46,18 +44,13 @@ class Novelty:
         """The running average of the posterior's mean, and last the doubt."""
         return np.zeros(self.fringe.shape[1] + 1)
 
-    def run(self, state: Array, rows: Rows, cloud: Cloud, present: Array) -> tuple[Array, Array, Array]:
+    def run(self, state: Array, rows: Rows, means: Array, present: Array) -> tuple[Array, Array, Array]:
         """Which rows are novel, the doubt from 0 to 1 that strange controls leave on each, and the new state."""
         state, is_novel, doubts = state.copy(), np.zeros(len(rows), bool), np.zeros(len(rows))
-        means = cloud.mean() if self._watches_fringe else np.empty((len(rows), 0))
         controls, means = np.ascontiguousarray(rows.controls, float), np.ascontiguousarray(means, float)
         elapsed = np.ascontiguousarray(rows.elapsed, float)
         _follow(controls, means, present > 0, elapsed, self.controls, self.fringe, state, is_novel, doubts)
         return is_novel, doubts, state
-
-    @cached_property
-    def _watches_fringe(self) -> bool:
-        return bool(np.isfinite(self.fringe).any())
 
 
 @compiled
