@@ -17,7 +17,7 @@ from kbfilter.embeddings.belief import Rows
 from kbfilter.embeddings.space import Space
 from kbfilter.models.examples import Examples
 
-LEAST_ROWS = 8
+LEAST_ROWS, LEAST_SERIES_ROWS = 8, 4
 EMPTY_ROWS = 20_000  # room for gaps, however short the data
 WILDNESS = {"states": 3, "observations": 5, "controls": 100}  # widths beyond the middle 98% of a column
 SIZE_LIMITS = {"states": "state coordinates", "observations": "observation channels", "controls": "controls"}
@@ -60,8 +60,9 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
     total = sum(map(len, runs))
     require_within("training rows", total)
     runs = [run for run in runs if len(run)]
-    if total < LEAST_ROWS:
-        raise InputError(f"fitting needs at least {LEAST_ROWS} rows, with time first, and there are {total}")
+    least = LEAST_SERIES_ROWS if declared.is_series else LEAST_ROWS
+    if total < least:
+        raise InputError(f"fitting needs at least {least} rows, with time first, and there are {total}")
     columns = _columns(runs, declared)
     values = {role: np.concatenate([known.read(run) for run in runs]) for role, known in columns.items()}
     periods = {
@@ -71,9 +72,9 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
     }
     bounds = _bounds(columns["states"], declared.bounds, periods["states"])
     set_aside = _clean(values, periods, bounds)
-    if (used := int(np.isfinite(values["states"][:, 0]).sum())) < LEAST_ROWS:
+    if (used := int(np.isfinite(values["states"][:, 0]).sum())) < least:
         reasons = "".join(f"; {reason}: {count}" for reason, count in set_aside.items())
-        raise InputError(f"fitting needs at least {LEAST_ROWS} rows with a whole state, and there are {used}{reasons}")
+        raise InputError(f"fitting needs at least {least} rows with a whole state, and there are {used}{reasons}")
 
     spaces = {role: Space.around(values[role], periods[role], bounds if role == "states" else None) for role in values}
     counts = _is_count(values["observations"]) & np.isnan(periods["observations"])

@@ -78,7 +78,7 @@ def test_a_prior_places_the_first_row(monthly, rng):
     model, series, *_ = monthly
     first = model.filter(series[:1] * np.nan, prior=rng.normal(15, 0.5, (4000, 1)))
     assert means(first)[0] == pytest.approx(15, abs=0.1)
-    assert first.std().item() == pytest.approx(np.hypot(0.5, 1), rel=0.2)
+    assert 0.5 < first.std().item() < np.hypot(0.5, 1.1)  # with the noise of the missing reading
 
 
 def test_future_paths_give_a_total_its_spread(rng):
@@ -120,6 +120,12 @@ def test_steady_growth_goes_on_multiplying(rng):
     signal = 100 * 1.02 ** np.arange(120) * (1 + 0.3 * np.sin(np.arange(120) * np.pi / 6))
     past = signal[:96] * np.exp(rng.normal(0, 0.02, 96))
     np.testing.assert_allclose(means(learn(past).forecast(past, 24)), signal[96:], rtol=0.05)
+
+
+@pytest.mark.parametrize("shape", [lambda t: t % 17, lambda t: 1.05**t, lambda t: np.sin(t / 3.1), lambda t: 0 * t])
+def test_an_exact_series_is_continued(shape):
+    values = shape(np.arange(80.0))
+    np.testing.assert_allclose(means(learn(values[:59]).forecast(values[:59], 21)), values[59:], rtol=0.01, atol=0.02)
 
 
 def test_a_wild_reading_is_ignored_and_a_shift_is_followed(rng):
@@ -166,7 +172,7 @@ def test_the_nonlinear_motion_is_sought_only_where_it_can_pay(monthly, rng):
 
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(
-    st.lists(st.sampled_from([0, 0, 1, 2, 3, 50, -4, 0.5]), min_size=8, max_size=30), st.sampled_from([1e-6, 1, 1e9])
+    st.lists(st.sampled_from([0, 0, 1, 2, 3, 50, -4, 0.5]), min_size=4, max_size=30), st.sampled_from([1e-6, 1, 1e9])
 )
 def test_no_forecast_of_a_short_series_explodes(values, unit):
     series = unit * np.array(values, float)

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.fft import next_fast_len, rfft
 from scipy.linalg import solve_triangular
 from scipy.ndimage import median_filter, uniform_filter1d
+from scipy.optimize import minimize_scalar
 from scipy.signal import lfilter
 
 from kbfilter.core.arrays import Array
@@ -21,11 +22,13 @@ MOST_SEASONS = 3
 MOST_HARMONICS = 190  # all of a year of days
 FIRST_HARMONICS = 6  # of a season, which are kept however weak; the model shrinks them
 LONGEST_FOUND = 800  # rows; a longer season must be given, or be the calendar's
+LONGEST_WHOLE = 12  # rows; a fractional period below this is a harmonic of a whole one
 LEAST_CYCLES, LEAST_CALENDAR_CYCLES = 2.8, 1.8
 COMMON_PERIODS = (4, 7, 12, 24, 52, 168, 365)
 CALENDAR_ODDS, COMMON_ODDS, OTHER_ODDS = 1.0, -3.0, -10.0  # nats in favour of a period, before the data
-HARMONIC_COST = 1.5  # nats
-MEMORIES = (0.6, 0.95)  # of the running averages that surprises may be measured from
+HARMONIC_COST, FRACTION_COST = 1.5, 6.0  # nats, for each harmonic and for a period that is not a whole number of rows
+EXACT = 1e-7  # with no more than this share of the changes left, there is nothing to find
+MEMORIES = (0.5, 0.8, 0.95)  # of the running averages that surprises may be measured from
 MOST_LAGS = 10  # of the autoregression, which explains a cycle that does not keep time better than a season does
 SHORTLIST = 5
 PADDING = 8
@@ -55,16 +58,33 @@ def waves(times: Array, frequencies: Array) -> Array:
 def find_seasons(runs: Sequence[Array], given: Sequence[float] | None, calendar: Sequence[float]) -> Harmonics:
     """`runs` are evenly spaced and have no gaps. With periods `given`, no others are looked for."""
     changes = [np.diff(run) - np.diff(run).mean() for run in runs if len(run) > 5]
-    found = np.zeros((3, 0))
-    for turn in range((MOST_SEASONS if given is None else len(given)) if changes else 0):
-        odds = _shortlist(changes, calendar, found[1]) if given is None else {sorted(given)[turn]: np.inf}
-        seasons = {period: _fit(changes, period, found[1]) for period in odds if len(_lines(period, found[1]))}
-        best = max(seasons, key=lambda period: odds[period] + seasons[period].gain, default=None)
-        if best is not None and odds[best] + seasons[best].gain > 0:
-            found, changes = np.c_[found, seasons[best].harmonics], seasons[best].rest
-        elif given is None:
+    found, whole = np.zeros((3, 0)), _energy(changes)
+    for period in sorted(given or ()):
+        if changes and len(_lines(period, found[1])):
+            _, harmonics, changes = _fit(changes, period, found[1])
+            found = np.c_[found, harmonics]
+    for _ in range(MOST_SEASONS if given is None else 0):
+        if _energy(changes) <= EXACT * whole or (season := _likeliest(changes, calendar, found[1])) is None:
             break
+        found, changes = np.c_[found, season.harmonics], season.rest
     return Harmonics(*found[:, np.argsort(-found[2], kind="stable")[:MOST_HARMONICS]])
+
+
+def _energy(changes: Sequence[Array]) -> float:
+    return float(sum(run @ run for run in changes))
+
+
+def _likeliest(changes: Sequence[Array], calendar: Sequence[float], taken: Array) -> _Season | None:
+    odds = _shortlist(changes, calendar, taken)
+    seasons = {period: _fit(changes, period, taken) for period in odds if len(_lines(period, taken))}
+    best = max(seasons, key=lambda period: odds[period] + seasons[period].gain, default=None)
+    if best is None or odds[best] + seasons[best].gain <= 0:
+        return None
+    if best in calendar or best <= LONGEST_WHOLE:
+        return seasons[best]
+    bounds, options = (best - 0.6, best + 0.6), {"maxiter": 10}
+    finer = minimize_scalar(lambda period: -_fit(changes, period, taken).gain, bounds=bounds, options=options)
+    return _fit(changes, round(finer.x, 3), taken) if -finer.fun > seasons[best].gain + FRACTION_COST else seasons[best]
 
 
 def _lines(period: float, taken: Array) -> Array:
@@ -100,8 +120,9 @@ def _fit(changes: Sequence[Array], period: float, taken: Array) -> _Season:
     explained, powers = np.zeros((2, len(frequencies), len(filters)))
     totals, rest, rows = np.zeros(len(filters)), [], sum(map(len, changes))
     for run in changes:
-        own, surprises = design[: len(run)], np.transpose([_surprises(run, *whitener) for whitener in filters])
-        root = np.linalg.cholesky(own.T @ own + 0.01 * np.eye(own.shape[1]))
+        own = design[: len(run)] - design[: len(run)].mean(0)
+        surprises = np.transpose([_surprises(run, *whitener) for whitener in filters])
+        root = np.linalg.cholesky(own.T @ own + 1e-6 * np.eye(own.shape[1]))
         projected = solve_triangular(root, own.T @ surprises, lower=True)
         coefficients = solve_triangular(root.T, projected)
         explained += projected[::2] ** 2 + projected[1::2] ** 2
@@ -126,6 +147,7 @@ def _fit(changes: Sequence[Array], period: float, taken: Array) -> _Season:
 def _whiteners(changes: Array, lags: int) -> list[tuple[Array, float]]:
     """Ways to turn changes into surprises: as they are, as errors of a running average, or of an autoregression."""
     windows = sliding_window_view(changes, lags + 1)[:, ::-1]
+    windows = windows - windows.mean(0)
     weights = np.linalg.lstsq(windows[:, 1:], windows[:, 0])[0]
     return [*((np.ones(1), memory) for memory in (0.0, *MEMORIES)), (np.r_[1, -weights], 0.0)]
 

@@ -143,6 +143,7 @@ class Structure:
         variances[:, moving] = np.exp(own.drift) * roams
         variances[:, moving + 1 : self.first_harmonic] = np.exp(own.effect)[:, None]
         variances[:, self.first_harmonic :] = np.outer(np.exp(own.season), self.strengths.repeat(2))
+        variances[:, LEVEL] += 100 * variances[:, self.first_harmonic :].sum(1)
         if self.learned is not None:
             mean, variance = self.learned.transpose(2, 0, 1)
             means[:, self.constants] = np.nan_to_num(mean)

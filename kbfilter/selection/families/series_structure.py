@@ -45,8 +45,8 @@ LONG_CYCLE_PRIOR = PRIOR | {
     "settled": (0.0, 1.0),
 }
 MOST_LAGS = 24
-LAG_COST = 2.0  # nats
-PILOT_EXPONENT = 0.4  # under which seasons and the like are looked for
+LONG_CYCLE_COST, LAG_COST = 6.0, 2.0  # nats; it absorbs the noise, so it must pay clearly
+PILOT_EXPONENTS = np.array([0.4, 0.0, 1.0])  # seasons are sought under the first, and the rough fit takes the best
 MOST_ROWS = 20_000  # the latest
 SAMPLED_ROWS, SAMPLED_HARMONICS = 1200, 14  # the draws see no more; weaker harmonics are subtracted first
 LEAST_VARIANCE = 1e-14
@@ -152,12 +152,15 @@ def _fit_channel(
     values: Array, zero: float, rows: Rows, settings: Settings, rng: np.random.Generator
 ) -> tuple[Structure, float]:
     power, controls = Power.around(values, zero), rows.controls.shape[1]
-    pilot = power.raised(np.array([PILOT_EXPONENT]))
-    (images,), (log_slopes,) = pilot.apply(values)
-    rough = _Readings(images, rows)
-    periods, frequencies, powers = find_seasons(rough.evenly_spaced(), settings.season, settings.calendar)
-    terms, variance = rough.regress(np.c_[np.nan_to_num(rows.controls), waves(rough.times, frequencies)])
-    unit = np.array([0.7 * variance])  # a change holds more than one step's surprise
+    options, slopes = power.raised(PILOT_EXPONENTS).apply(values)
+    first = _Readings(options[0], rows)
+    periods, frequencies, powers = find_seasons(first.evenly_spaced(), settings.season, settings.calendar)
+    design = np.c_[np.nan_to_num(rows.controls), waves(first.times, frequencies)]
+    fits = [_Readings(images, rows).regress(design) for images in options]
+    best = np.argmax(np.nanmean(slopes, 1) - np.log([variance for _, variance in fits]) / 2)
+    pilot, images, log_slopes = power.raised(PILOT_EXPONENTS[[best]]), options[best], slopes[best]
+    terms, variance = fits[best]
+    unit = np.array([0.7 * variance + 1e-8 * powers.sum()])  # a change holds more than one step's surprise
     power = power.compounding(pilot.undo((images - terms.sum(1))[None])[0])
     whole = Structure(np.empty((1, 0)), unit, power, periods, frequencies, powers / unit, controls)
 
@@ -168,12 +171,12 @@ def _fit_channel(
     count = max(len(sampled.later), 1)
 
     partials, variance = _burg(_Readings(images - terms.sum(1), rows).latest(SAMPLED_ROWS))
-    cost, share, longer = LAG_COST * (1 + len(partials)), 0.0, draws
+    cost, share, longer = LONG_CYCLE_COST + LAG_COST * len(partials), 0.0, draws
     promise = count * (np.nanmean(log_slopes) - (1 + np.log(2 * np.pi * variance)) / 2) if len(partials) else 0
     if len(partials) and promise - cost > evidence:
         like = replace(like, scales=np.array([variance]), strengths=like.strengths * unit / variance)
         prior = np.c_[np.arctanh(partials), np.tile([count**-0.5, -np.inf], (len(partials), 1))]
-        longer, found = sampled.sample(like, LONG_CYCLE_PRIOR, prior, rng)
+        longer, found = sampled.sample(like, LONG_CYCLE_PRIOR | {"exponent": (pilot.exponents[0], 0.4)}, prior, rng)
         longer[:, Parameters._fields.index("season")] += np.log(unit / variance)
         share, evidence = float(expit((found - cost - evidence) / 3)), max(found - cost, evidence)
 
