@@ -24,9 +24,9 @@ LINEAR_FEATURES, CURVED_FEATURES = 320, 256
 LAGUERRE_SPANS = (1, 3, 10, 30)
 ORDER, FEW_CHANNELS = 8, 16  # poles are identified only for few channels
 LONGEST_SPAN = 150
-BLEND = 5  # the sharpness with which kinds of learner are averaged; they err in different ways, so it is low
+BLEND = 4  # the sharpness with which kinds of learner are averaged; they err in different ways, so it is low
 LEAST_SHARE = 0.05
-JITTER = 1.0  # as a multiple of the error that the other learners leave
+POOLING = 0.8  # discounts the network's held-out loss, as it gains most from averaging the folds' models
 
 Memories = tuple[Array | None, ...]
 
@@ -87,7 +87,9 @@ class Recruitment:
         """The held-out estimates are (learner, row, output)."""
         fits = [*self._curved, *([self._network] if has_network else [])]
         estimates = np.array([self._linear.held_out, *(fit.held_out for fit in fits)])
-        shares = shares_by_loss(self._runs.losses(estimates).mean(1), BLEND)
+        losses = self._runs.losses(estimates).mean(1)
+        losses[-1] *= POOLING if has_network else 1
+        shares = shares_by_loss(losses, BLEND)
         # The linear estimate is there anyway, and the best two of the rest stay so that they can disagree.
         is_kept = np.r_[True, shares[1:] >= min(LEAST_SHARE, np.sort(shares[1:])[-2])]
         learners = tuple(fit.model for fit, kept in zip(fits, is_kept[1:], strict=True) if kept)
@@ -132,8 +134,9 @@ class Recruitment:
 
     @cached_property
     def _network(self) -> Fit[Learner]:
+        """Its inputs are jittered by the error that the others leave, so a noisier problem is regularised more."""
         least = min(self._runs.losses(fit.held_out).mean() for fit in (self._linear, *self._curved))
-        return fit_network(self._runs, JITTER * np.sqrt(least))
+        return fit_network(self._runs, np.sqrt(least))
 
 
 def weighted(shares: Array, estimates: Sequence[Array] | Array) -> Array:
