@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.random import Generator
 from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
 
 from kbfilter.core.arrays import Array
 from kbfilter.embeddings.space import TURN, wrap
@@ -49,6 +50,7 @@ class System:
     noise: ArrayLike
     sensor: Sensor
     steer: Steering | None = None
+    control_noise: float = 0.0  # on the recorded controls
 
     def move(self, states: Array, control: Array, rng: Generator) -> Array:
         return np.asarray(self.drift(states, control) + np.asarray(self.noise) * rng.standard_normal(states.shape))
@@ -60,7 +62,7 @@ class System:
             control = self.steer(t, state[0], control, generator) if self.steer else np.zeros(0)
             state = self.move(state, control, generator)
             states.append(state[0])
-            controls.append(control)
+            controls.append(generator.normal(control, self.control_noise) if self.control_noise else control)
         path = np.array(states)[SETTLING:]
         readings = pd.DataFrame(self.sensor.sense(path, generator)).add_prefix("sensor")
         drives = pd.DataFrame(np.array(controls)[SETTLING:]).add_prefix("drive") if self.steer else None
@@ -183,6 +185,43 @@ def lorenz() -> System:
         return states
 
     return System({"x": 1, "y": 1, "z": 25}, drift, 0.5, gaussian(lambda x: x[:, :1], 2.0))
+
+
+def odometry() -> System:
+    """A vehicle with noisy wheel speed and turn rate, and a position fix in one row out of five. It roams freely."""
+
+    def drift(states: Array, control: Array) -> Array:
+        speed, turn = control
+        heading = states[:, 2] + turn
+        return np.column_stack(
+            [states[:, 0] + speed * np.cos(heading), states[:, 1] + speed * np.sin(heading), wrap(heading)]
+        )
+
+    def steer(t: int, state: Array, last: Array | None, rng: Generator) -> Array:
+        usual = np.array([1.0, 0.0])
+        return rng.normal(usual if last is None else usual + 0.95 * (last - usual), [0.1, 0.03])
+
+    fixes = gaussian(lambda x: x[:, :2], 3.0)
+    sensor = fixes._replace(sense=lambda x, rng: np.where(rng.random((len(x), 1)) < 0.2, fixes.sense(x, rng), np.nan))
+    return System({"east": 0, "north": 0, "heading": 0}, drift, [0.05, 0.05, 0.01], sensor, steer)
+
+
+def orientation() -> System:
+    """Up and north as unit vectors in a tumbling sensor's frame, from gravity, the magnetic field and a gyroscope."""
+
+    def drift(states: Array, control: Array) -> Array:
+        return np.asarray(Rotation.from_rotvec(-control).apply(states.reshape(-1, 3)).reshape(states.shape))
+
+    sensor = gaussian(lambda x: np.hstack([x[:, :3], 0.4 * x[:, 3:] - 0.9 * x[:, :3]]), 0.1)
+    names = [f"{vector}_{axis}" for vector in ("up", "north") for axis in "xyz"]
+    return System(
+        dict(zip(names, [0, 0, 1, 0, 1, 0], strict=True)),
+        drift,
+        0.0,
+        sensor,
+        lambda t, x, last, rng: rng.normal(0 if last is None else 0.9 * last, 0.04, 3),
+        control_noise=0.01,
+    )
 
 
 def spikes(layout: int = 0) -> System:
