@@ -22,11 +22,11 @@ class Basis:
     scale: Array  # (lifted input,)
     rates: Array  # (lifted input,) inverse length scales
     centres: Array  # (bump, lifted input)
-    limits: Array | None = None  # (2, lifted input) beyond which the linear part stays level
+    limits: Array | None = None  # (2, lifted input) beyond which every feature stays level
 
     @classmethod
     def linear(cls, inputs: Array, angles: Array, is_local: bool = False) -> "Basis":
-        """A basis that `is_local` is linear only as far as a little beyond these `inputs` (input, row)."""
+        """A basis that `is_local` varies only as far as a little beyond these `inputs` (input, row)."""
         lifted = lift(inputs, angles)
         spread, size = lifted.std(1), len(lifted)
         basis = cls(angles, lifted.mean(1), np.where(spread > 1e-9, spread, np.inf), np.ones(size), np.zeros((0, size)))
@@ -53,7 +53,10 @@ class Basis:
 
     def __call__(self, inputs: Array) -> Array:
         """Features (feature, point) of `inputs` (input, point)."""
-        return _features(self.standardise(inputs), self.range, self.rates, self._scaled_centres).T
+        return self.features(self.standardise(inputs))
+
+    def features(self, z: Array) -> Array:
+        return _features(z, self.range, self.rates, self._scaled_centres).T
 
     @cached_property
     def _scaled_centres(self) -> Array:
@@ -69,11 +72,15 @@ class Regression:
 
     def __call__(self, inputs: Array) -> Array:
         """Outputs (output, point) at `inputs` (input, point)."""
-        weights = self.coefficients
-        if inputs.shape[1] * weights.shape[1] < 100_000:
-            return np.asarray(weights.dot(self.basis(inputs)))
-        parts = blocks(inputs.shape[1], weights.shape[1], cells=50_000)  # stays in the processor's cache
-        return np.concatenate([weights @ self.basis(inputs[:, part]) for part in parts], 1)
+        return self.at(self.basis.standardise(inputs))
+
+    def at(self, z: Array) -> Array:
+        """The same at inputs that are standardised already."""
+        weights, features = self.coefficients, self.basis.features
+        if z.shape[1] * weights.shape[1] < 100_000:
+            return np.asarray(weights.dot(features(z)))
+        parts = blocks(z.shape[1], weights.shape[1], cells=50_000)  # stays in the processor's cache
+        return np.concatenate([weights @ features(np.ascontiguousarray(z[:, part])) for part in parts], 1)
 
     def without(self, fold: int) -> "Regression":
         return replace(self, coefficients=self.fold_coefficients[fold])
@@ -99,7 +106,8 @@ def _features(z: Array, ends: Array, rates: Array, centres: Array) -> Array:
     for n in range(count):
         features[n, 0], bumps = 1.0, features[n, 1 + size :]
         for i in range(size):
-            features[n, 1 + i], place = min(max(z[i, n], ends[0, i]), ends[1, i]), z[i, n] * rates[i]
+            features[n, 1 + i] = min(max(z[i, n], ends[0, i]), ends[1, i])
+            place = features[n, 1 + i] * rates[i]
             for k in range(len(bumps)):
                 bumps[k] += (place - centres[i, k]) ** 2
         for k in range(len(bumps)):

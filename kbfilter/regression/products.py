@@ -24,6 +24,7 @@ LAW = 10.0  # standard errors
 REMAINDER = 0.1  # the most that local terms and bumps may explain, as a share of what the laws do
 FARTHEST = 30.0  # spreads; a product's factors stop here
 POWER_REACH = 2.0  # times the training range; a power's stop here, as it may only be the start of some curve's series
+FREE, FAR, NEAR, HELD = range(4)
 
 
 class Units(NamedTuple):
@@ -65,9 +66,12 @@ class Products:
 
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
         """The values (output, point), and the variance that extrapolating adds to them."""
-        basis = self.basis
+        return self.at(self.basis.standardise(inputs))
+
+    def at(self, z: Array) -> tuple[Array, Array]:
+        """The same at inputs that are standardised already."""
         terms = self.outputs, self.factors, self.coefficients, self.is_law
-        return _sum(basis.standardise(inputs), basis.range, *terms, self.zeros, self.most_variance)
+        return _sum(z, self.basis.range, *terms, self.zeros, self.most_variance)
 
     def settled(self, inputs: Array, fitted: Array) -> tuple["Products", Array]:
         """Keep the laws only of outputs whose whole `fitted` values they nearly explain. Also returns their values."""
@@ -168,30 +172,29 @@ def _sum(
     z: Array, ends: Array, outputs: Array, factors: Array, coefficients: Array, is_law: Array, zeros: Array, most: Array
 ) -> tuple[Array, Array]:
     size, count = z.shape
-    values, variances = np.zeros((len(zeros), count)), np.zeros((len(zeros), count))
-    free, far, near, held = np.ones(size + 1), np.ones(size + 1), np.ones(size + 1), np.ones(size + 1)
-    local, power = np.empty(len(zeros)), np.empty(len(zeros))
-    for n in range(count):
-        for i in range(size):
-            free[i + 1] = z[i, n]
-            far[i + 1] = min(max(z[i, n], -FARTHEST), FARTHEST)
-            near[i + 1] = min(max(z[i, n], POWER_REACH * ends[0, i]), POWER_REACH * ends[1, i])
-            held[i + 1] = min(max(z[i, n], ends[0, i]), ends[1, i])
-        for j in range(len(zeros)):
-            local[j] = power[j] = 0.0
-        for k in range(len(outputs)):
-            j, a, b, c = outputs[k], factors[k, 0], factors[k, 1], factors[k, 2]
-            inside = coefficients[k] * held[a] * held[b] * held[c]
-            is_power = b > 0 and (a == b or b == c) and math.isnan(zeros[j])
-            beyond = near[a] * near[b] * near[c] if is_power else far[a] * far[b] * far[c] if b else free[c]
-            beyond *= coefficients[k]
-            values[j, n] += beyond if is_law[k] else inside
-            if not is_law[k]:
-                local[j] += beyond - inside
-            elif is_power:
-                power[j] += beyond - inside
-        for j in range(len(zeros)):
-            variances[j, n] = min(local[j] ** 2, most[j]) + power[j] ** 2 / 4
-            if not math.isnan(zeros[j]):
-                values[j, n] = zeros[j] + math.sqrt(max(values[j, n], 0.0))
-    return values, variances
+    tables, strays = np.ones((4, 1 + size, count)), 0  # (1, z) as it is, and held to three ever nearer reaches
+    for i in range(size):
+        low, high = ends[0, i], ends[1, i]
+        for n in range(count):
+            tables[FREE, 1 + i, n] = z[i, n]
+            tables[FAR, 1 + i, n] = min(max(z[i, n], -FARTHEST), FARTHEST)
+            tables[NEAR, 1 + i, n] = min(max(z[i, n], POWER_REACH * low), POWER_REACH * high)
+            tables[HELD, 1 + i, n] = min(max(z[i, n], low), high)
+            strays += (z[i, n] < low) | (z[i, n] > high)
+    values, excess = np.zeros((len(zeros), count)), np.zeros((2, len(zeros), count))  # of local terms, and of powers
+    for k in range(len(outputs)):
+        j, a, b, c, weight = outputs[k], factors[k, 0], factors[k, 1], factors[k, 2], coefficients[k]
+        is_power = b > 0 and (a == b or b == c) and math.isnan(zeros[j])
+        beyond, held = tables[NEAR if is_power else FAR if b else FREE], tables[HELD]
+        used = beyond if is_law[k] else held
+        for n in range(count):
+            values[j, n] += weight * used[a, n] * used[b, n] * used[c, n]
+        for n in range(count if strays and (is_power or not is_law[k]) else 0):
+            change = beyond[a, n] * beyond[b, n] * beyond[c, n] - held[a, n] * held[b, n] * held[c, n]
+            excess[int(is_law[k]), j, n] += weight * change
+    for j in range(len(zeros)):
+        for n in range(count if strays else 0):
+            excess[0, j, n] = min(excess[0, j, n] ** 2, most[j]) + excess[1, j, n] ** 2 / 4
+        for n in range(0 if math.isnan(zeros[j]) else count):
+            values[j, n] = zeros[j] + math.sqrt(max(values[j, n], 0.0))
+    return values, excess[0]

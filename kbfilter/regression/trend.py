@@ -19,6 +19,7 @@ from kbfilter.regression.tiles import Tiles, Tiling
 
 MOST_ROWS = 30_000  # more would cost time and change little
 REVISITS = 3.0  # a regression's error repeats at every visit to a place, so it counts for more than its variance
+FADING = 2.0  # per spread beyond the training range, of the input that the bumps depend on most
 NONE = np.zeros((0, 0))
 
 
@@ -53,14 +54,17 @@ class Trend:
         return Tiles(self.exact, self.tiling)
 
     def exact(self, inputs: Array) -> tuple[Array, Array]:
-        logs = NONE if self.log_spread is None else self.log_spread(inputs)
-        base, unsure = (NONE, NONE) if self.products is None else self.products(inputs)
-        centre, spread = _combined(self.centre(inputs), base, unsure, logs, self.angles, *self._limits)
+        z = self.centre.basis.standardise(inputs)  # as every part does
+        local, logs = self.centre.at(z), NONE if self.log_spread is None else self.log_spread.at(z)
+        base, unsure = (NONE, NONE) if self.products is None else self.products.at(z)
+        centre, spread = _combined(local, base, unsure, logs, z, self.angles, *self._limits)
         return centre if self.windings is None else centre + self.windings.dot(inputs), spread
 
     @cached_property
-    def _limits(self) -> tuple[Array, Array]:
-        return self.spread_range[..., 0].astype(float), self.most_uncertainty[:, 0].astype(float)
+    def _limits(self) -> tuple[Array, Array, Array]:
+        basis = self.centre.basis
+        edges = np.r_[basis.range, FADING * basis.rates[None] / basis.rates.max()]
+        return edges, self.spread_range[..., 0].astype(float), self.most_uncertainty[:, 0].astype(float)
 
     @property
     def extrapolates(self) -> bool:
@@ -147,22 +151,38 @@ def fit_trend(
 
 @compiled
 def _combined(
-    local: Array, base: Array, unsure: Array, logs: Array, angles: Array, spread_range: Array, most_uncertainty: Array
+    local: Array,
+    base: Array,
+    unsure: Array,
+    logs: Array,
+    z: Array,
+    angles: Array,
+    edges: Array,
+    spread_range: Array,
+    most_uncertainty: Array,
 ) -> tuple[Array, Array]:
     """The centre and spread from the outputs of a trend's parts. A part that is absent has no rows."""
     size, count = len(angles), local.shape[1]
     lifted = size + np.count_nonzero(angles)
-    centre, spread, sine = np.empty((size, count)), _inflation(local[lifted:], most_uncertainty), size
-    for j in range(size):
+    for i in range(len(z) if len(local) > lifted else 0):  # past the edges the bumps stay level, and know nothing
         for n in range(count):
-            centre[j, n] = local[j, n] + (base[j, n] if len(base) else 0.0)
-            if angles[j]:
-                centre[j, n] = math.atan2(local[sine, n] + (base[sine, n] if len(base) else 0.0), centre[j, n])
-            spread[j, n] *= min(max(math.exp(logs[j, n]) if len(logs) else 0.0, spread_range[0, j]), spread_range[1, j])
-            if len(base):
-                spread[j, n] = math.sqrt(spread[j, n] ** 2 + unsure[j, n])
+            beyond = max(edges[0, i] - z[i, n], z[i, n] - edges[1, i])
+            if beyond > 0:
+                local[-1, n] *= math.exp(-((edges[2, i] * beyond) ** 2))
+    centre, spread, sine = local[:lifted].copy(), _inflation(local[lifted:], most_uncertainty), size
+    for j in range(len(base)):
+        for n in range(count):
+            centre[j, n] += base[j, n]
+    for j in range(size):
+        least, most = spread_range[0, j], spread_range[1, j]
+        for n in range(count if angles[j] else 0):
+            centre[j, n] = math.atan2(centre[sine, n], centre[j, n])
         sine += angles[j]
-    return centre, spread
+        for n in range(count):
+            spread[j, n] *= min(max(math.exp(logs[j, n]), least), most) if len(logs) else least
+        for n in range(count if len(base) else 0):
+            spread[j, n] = math.sqrt(spread[j, n] ** 2 + unsure[j, n])
+    return centre[:size], spread
 
 
 @compiled

@@ -1,6 +1,6 @@
 """The filter on Gaussian atoms. The package's docstring explains it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -28,6 +28,7 @@ WIDEST_ANGLE = 1.5  # radians; sigma points any further out would meet round the
 DRAWS = 2048
 
 Atoms = tuple[Array, Array, Array]  # weights (atom,), means (atom, n), covariances (atom, n, n)
+Model = Callable[[Array], tuple[Array, Array]]  # from points to centres and spreads
 Evidence = tuple[Array, Array, Array]  # the channels present, (2, channel) values and extra noise, the control
 
 
@@ -64,7 +65,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
     @property
     def cost(self) -> float:
         channels, width = len(self.sensor.angles), len(self._angles)
-        return 35 + (1 + self.splits / 9) * (3 * self.usual.size + width**2 * (channels + 5) / 3000)
+        return 35 + (1 + self.splits / 9) * (3 * self._seen + width**2 * (channels + 5) / 3000)
 
     @property
     def heeds_extra_noise(self) -> bool:
@@ -83,8 +84,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         return self._belief(self._with_hidden(priors.users_prior(prior, self.usual, self._angles)), 0)
 
     def predict(self, belief: GaussianAtoms, control: Array, elapsed: float, row: int) -> GaussianAtoms:
-        means, covariances, _ = self._advance(belief, control, elapsed)
-        return self._belief((belief.weights, means, covariances), belief.misses)
+        return self._belief(self._advance(belief, control, elapsed)[1], belief.misses)
 
     def prepare(self, rows: Rows) -> Iterator[Evidence]:
         readings = np.zeros((len(rows), 2, len(self.sensor.angles)))
@@ -96,17 +96,18 @@ class GaussianFilter(Reversible[GaussianAtoms]):
 
     def update(self, belief: GaussianAtoms, evidence: Evidence) -> tuple[GaussianAtoms, float]:
         """After more wild observations than training ever saw in a row, fresh atoms compete with the old ones."""
-        if not len(evidence[0]):
-            return belief, 0.0
-        atoms, log_likelihood, wild = self._corrected(belief.atoms, evidence)
-        misses = belief.misses + 1 if wild >= 0.5 else 0
-        if misses > self.sensor_errors.patience:
-            atoms = self._with_restarts(atoms, log_likelihood, evidence)
+        atoms, log_likelihood, misses = belief.atoms, 0.0, belief.misses
+        if len(evidence[0]):
+            atoms, log_likelihood, wild = self._corrected(atoms, evidence)
+            misses = misses + 1 if wild >= 0.5 else 0
+            if misses > self.sensor_errors.patience:
+                atoms = self._with_restarts(atoms, log_likelihood, evidence)
         if self.invariants:
             atoms = self._constrained(atoms, self.invariants)
         if len(atoms[0]) > 1:
-            room = max(2 * self.splits // 3, len(belief.weights) - 1)  # a prior's many atoms get time to disagree
-            atoms = reduction.merge(*atoms, self._angles[: self.usual.size], room)
+            count = len(belief.weights)
+            room = count - 1 if count > self.splits else 2 * self.splits // 3  # a prior's many get time to disagree
+            atoms = reduction.merge(*atoms, self._angles[: self._seen], room)
         return self._belief(atoms, misses), log_likelihood
 
     def gather(self, beliefs: Iterable[GaussianAtoms], count: int) -> Gaussians:
@@ -117,7 +118,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         return cloud
 
     def expect(self, belief: GaussianAtoms, control: Array, rng: np.random.Generator) -> Belief:
-        errors, seen = self.sensor_errors, self.usual.size
+        errors, seen = self.sensor_errors, self._seen
         chosen = choose(np.repeat(belief.weights[:, None], DRAWS, 1), rng)
         states = scatter(belief.points.T[chosen], belief.covariances, chosen, rng).T
         centres, spreads = self.sensor(np.ascontiguousarray(states[:seen]), control)
@@ -152,28 +153,33 @@ class GaussianFilter(Reversible[GaussianAtoms]):
             paths[t] = points[:, : self.space.size]
         return self.space.fold(paths)
 
-    def _advance(self, belief: GaussianAtoms, control: Array, elapsed: float) -> tuple[Array, Array, Array]:
-        (_, means, covariances), errors = belief.atoms, self.motion_errors
-        points, roots = steps.sigma_points(means, covariances, self.usual.size)
-        linear = steps.linearise(*self.motion(points, control, elapsed), roots, *self._velocities)
+    def _advance(self, belief: GaussianAtoms, control: Array, elapsed: float) -> tuple[Atoms, Atoms, Array]:
+        """The atoms after any splitting, their predictions, and the covariance of the velocity with the former."""
+        errors = self.motion_errors
+        atoms, linear = self._linearised(belief.atoms, lambda at: self.motion(at, control, elapsed), *self._velocities)
         # Over part of a step, fresh noise adds its share of the variance.
         noise = errors.covariance if elapsed == 1 or self.motion.is_timed else errors.covariance / elapsed
         carried = self._whole_step if elapsed == 1 else self._carried(elapsed)
-        return steps.advance(means, covariances, linear, errors.loadings, errors.mean, noise, *carried)
+        means, covariances, cross = steps.advance(*atoms[1:], linear, errors.loadings, errors.mean, noise, *carried)
+        return atoms, (atoms[0], means, covariances), cross
 
     def _corrected(self, atoms: Atoms, evidence: Evidence) -> tuple[Atoms, float, float]:
         (channels, readings, control), sensor, errors = evidence, self.sensor, self.sensor_errors
+        atoms, linear = self._linearised(atoms, lambda at: sensor(at, control), channels, sensor.angles)
+        given = linear, channels, readings, sensor.angles, errors.loadings, errors.shapes, self.power
+        weights, means, covariances, log_likelihood, wild = steps.correct(*atoms, *given)
+        return (weights, means, covariances), log_likelihood, wild
+
+    def _linearised(self, atoms: Atoms, model: Model, outputs: Array, angles: Array) -> tuple[Atoms, tuple[Array, ...]]:
+        """The atoms, split where the `model` bends across them and there is room, and its linear form on each."""
         for rounds_left in range(SPLIT_ROUNDS, -1, -1):
-            points, roots = steps.sigma_points(atoms[1], atoms[2], self.usual.size)
-            linear = steps.linearise(*sensor(points, control), roots, channels, sensor.angles)
-            count = len(atoms[0])
+            points, roots = steps.sigma_points(atoms[1], atoms[2], self._seen)
+            linear, count = steps.linearise(*model(points), roots, outputs, angles), len(roots)
             if rounds_left and count + 2 <= self.splits:
                 atoms = reduction.split(*atoms, roots, linear, self.splits)
             if len(atoms[0]) == count:
                 break
-        given = linear, channels, readings, sensor.angles, errors.loadings, errors.shapes, self.power
-        weights, means, covariances, log_likelihood, wild = steps.correct(*atoms, *given)
-        return (weights, means, covariances), log_likelihood, wild
+        return atoms, linear
 
     def _constrained(self, atoms: Atoms, invariants: Invariants) -> Atoms:
         count, (points, roots) = len(invariants.forms), steps.sigma_points(atoms[1], atoms[2], self.space.size)
@@ -195,7 +201,8 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         return weights, means, covariances
 
     def _link(self, before: GaussianAtoms, control: Array, elapsed: float) -> Link:
-        means, covariances, with_velocity = self._advance(before, control, elapsed)
+        atoms, (_, means, covariances), with_velocity = self._advance(before, control, elapsed)
+        before = self._belief(atoms, 0)
         kept, gains = self._carried(elapsed)
         cross = kept[:, None] * before.covariances
         cross[:, : len(gains)] += gains[:, None] * with_velocity[:, np.arange(len(gains)) % self.space.size]
@@ -219,6 +226,10 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         return np.r_[np.ones(size), kept, self._persistence**elapsed], np.r_[np.full(size, elapsed), 1 - kept]
 
     @cached_property
+    def _seen(self) -> int:
+        return self.usual.size
+
+    @cached_property
     def _whole_step(self) -> tuple[Array, Array]:
         return self._carried(1.0)
 
@@ -228,7 +239,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
 
     @cached_property
     def _angles(self) -> Array:
-        return pad_to(self.space.angles, self.usual.size + len(self._persistence), 0, False)
+        return pad_to(self.space.angles, self._seen + len(self._persistence), 0, False)
 
     @cached_property
     def _velocities(self) -> tuple[Array, Array]:
@@ -237,7 +248,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
     @cached_property
     def _limits(self) -> tuple[Array, Array, Array]:
         """Of the means and variances. A coordinate that could feed its own growth stays near the training states."""
-        seen, space = self.usual.size, self.space
+        seen, space = self._seen, self.space
         spreads = np.where(self.is_tethered, 2 * np.sqrt(self.usual.covariance()[0].diagonal()), FARTHEST)
         middle, reach = self.usual.mean()[0], np.where(self._angles[:seen], np.inf, 5 * spreads)
         low = np.maximum(middle - reach, pad_to(space.low, seen, 0, -np.inf))

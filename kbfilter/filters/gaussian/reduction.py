@@ -18,7 +18,7 @@ NEGLIGIBLE = 1e-9
 def split(
     weights: Array, means: Array, covariances: Array, roots: Array, linear: tuple[Array, ...], most: int
 ) -> tuple[Array, Array, Array]:
-    """Split in three the atoms across which the sensor bends most, along that axis, up to `most` atoms in all."""
+    """Split in three the atoms across which a model bends most, along that axis, up to `most` atoms in all."""
     _, scales, _, bends = linear
     count, width, seen = len(weights), means.shape[1], roots.shape[1]
     losses, axes = np.zeros(count), np.zeros(count, np.int64)
