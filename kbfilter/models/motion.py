@@ -129,10 +129,6 @@ class LearnedMotion:
         """The narrowest that the noise commonly gets in each coordinate, given the others."""
         return np.asarray(self.noise.shape.detail[0] * np.quantile(self.trend(inputs)[1], 0.15, axis=1))
 
-    def tiled(self, examples: Examples) -> "LearnedMotion":
-        assert isinstance(self.trend, Trend)
-        return replace(self, trend=self.trend.tiled(Moves.of(examples).inputs, self.noise.shape.detail[0]))
-
     def without(self, fold: int) -> "LearnedMotion":
         return replace(self, trend=self.trend.without(fold))
 

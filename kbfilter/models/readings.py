@@ -68,10 +68,7 @@ class ReadingSensor:
         return observations[:, self.channels]
 
     def moments(self, points: Array) -> tuple[Array, Array]:
-        return self.trend.exact(points)
-
-    def tiled(self, states: Array) -> "ReadingSensor":
-        return replace(self, trend=self.trend.tiled(states, self.noise.detail))
+        return self.trend(points)
 
     def without(self, fold: int) -> "ReadingSensor":
         return replace(self, trend=self.trend.without(fold))

@@ -112,11 +112,6 @@ class SensorBank:
             readings[part.channels] = part.sample(points, rng)
         return readings
 
-    def tiled(self, states: Array) -> "SensorBank":
-        """Quicker for atoms that move among these `states` (coordinate, example)."""
-        parts = (part.tiled(states) if isinstance(part, ReadingSensor) else part for part in self.parts)
-        return SensorBank(tuple(parts), self.size)
-
     def without(self, fold: int) -> "SensorBank":
         return SensorBank(tuple(part.without(fold) for part in self.parts), self.size)
 

@@ -41,13 +41,6 @@ class Basis:
     def range(self) -> Array:
         return np.outer([-1, 1], np.full(len(self.shift), np.inf)) if self.limits is None else self.limits
 
-    @property
-    def input_rates(self) -> Array:
-        """(input,) inverse length scales in the inputs' own units. An angle gets the greater of its two."""
-        rates, sines = np.split(self.rates / self.scale, [len(self.angles)])
-        rates[self.angles] = np.maximum(rates[self.angles], sines)
-        return rates
-
     def standardise(self, inputs: Array) -> Array:
         return _standardise(np.ascontiguousarray(inputs, float), self.angles, self.shift, self.scale)
 

@@ -1,4 +1,4 @@
-"""A smooth trend as flat tiles. Moving atoms read it at every step, and a look-up is cheaper than a sum of bumps."""
+"""A smooth function as flat tiles. Particles read it at every step, and a look-up is cheaper than a sum of bumps."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

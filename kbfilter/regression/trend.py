@@ -13,9 +13,8 @@ from kbfilter.embeddings.space import lift, wrap_where
 from kbfilter.regression.basis import Basis, Regression
 from kbfilter.regression.lengths import tune_design
 from kbfilter.regression.products import Products, Units, winding_numbers
-from kbfilter.regression.ridge import PROBES, Design, Solution
+from kbfilter.regression.ridge import Design, Solution
 from kbfilter.regression.spread import LEAST_SPREAD, fit_spread, student
-from kbfilter.regression.tiles import Tiles, Tiling
 
 MOST_ROWS = 30_000  # more would cost time and change little
 REVISITS = 3.0  # a regression's error repeats at every visit to a place, so it counts for more than its variance
@@ -33,27 +32,11 @@ class Trend:
     spread_range: Array  # (2, output, 1), so that it is never extrapolated
     angles: Array  # (output,) regressed as a cosine and a sine
     most_uncertainty: Array  # (output, 1) the most that uncertainty may add to the variance, as a multiple of it
-    tiling: Tiling | None = None
     products: Products | None = None  # `centre` is then what they leave
     windings: Array | None = None  # (output, input), added to the angles
 
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
         """The centre and the spread (output, point) at `inputs` (input, point)."""
-        return self.exact(inputs) if self.tiling is None else self._tiles(inputs)
-
-    def tiled(self, inputs: Array, detail: Array) -> "Trend":
-        """Read from tiles around `inputs`, if that is faster and loses next to nothing; see `Tiling.coarsest`."""
-        basis = self.centre.basis
-        if len(self.angles) * (len(inputs) + 2) > len(basis.centres) + PROBES or not len(basis.centres):
-            return self
-        return replace(self, tiling=Tiling.coarsest(self.exact, inputs, basis.input_rates, detail, self.angles))
-
-    @cached_property
-    def _tiles(self) -> Tiles:
-        assert self.tiling is not None
-        return Tiles(self.exact, self.tiling)
-
-    def exact(self, inputs: Array) -> tuple[Array, Array]:
         z = self.centre.basis.standardise(inputs)  # as every part does
         local, logs = self.centre.at(z), NONE if self.log_spread is None else self.log_spread.at(z)
         base, unsure = (NONE, NONE) if self.products is None else self.products.at(z)
@@ -144,7 +127,7 @@ def fit_trend(
     centre = design.regression(np.concatenate([fit.coefficients, probes], 1))
     residuals = errors / (spread * inflation)
     turns = windings if windings.any() else None
-    return Trend(centre, log_spread, spread_range, angles, most_uncertainty, None, products, turns), residuals[
+    return Trend(centre, log_spread, spread_range, angles, most_uncertainty, products, turns), residuals[
         :, np.argsort(order)
     ]
 

@@ -67,7 +67,7 @@ class Particles:
 
     @property
     def cost(self) -> float:
-        return 40 + self.count / 10
+        return 40 + self.count / 5
 
     @cached_property
     def kernel(self) -> Kernel:

@@ -86,8 +86,6 @@ class PointFamily(Family[PointSpec]):
             specs.append(PointSpec(atoms, bool(self.lattice), power=power))
         if has_memory:
             specs.append(PointSpec(count, memory=parts.memory, power=parts.power))
-        if parts.tests.persistence.any() and parts.is_learned:
-            specs.append(PointSpec(count, memory=parts.memory, power=power, whitened=True))
         return list(dict.fromkeys(specs))
 
     def build(self, spec: PointSpec) -> Filter[Any]:
@@ -98,9 +96,7 @@ class PointFamily(Family[PointSpec]):
         atoms = particles(parts, spec.atoms, spec.memory)
         if spec.whitened:
             sensor = sensor.doubled(examples.pairs(whiten(examples.rows, parts.tests.persistence).observations))
-        if isinstance(atoms.motion, LearnedMotion):
-            atoms = replace(atoms, motion=atoms.motion.tiled(examples))
-        update = DensityUpdate(sensor.tiled(atoms.usual_states), spec.power)
+        update = DensityUpdate(sensor, spec.power)
         if spec.whitened:
             return Whitened(WeightedFilter(atoms, update, space), parts.tests.persistence)
         return self._relocating(atoms, update, spec)
@@ -113,9 +109,11 @@ class PointFamily(Family[PointSpec]):
         return Relocating(atoms, update, space, locator) if locator else WeightedFilter(atoms, update, space)
 
     def neighbours(self, spec: PointSpec) -> list[PointSpec | None]:
-        if self.settings.power or spec.whitened or not self.parts.tests.errors_persist:
-            return []
-        return [replace(spec, power=power) if power else None for power in beside(spec.power, POWERS)]
+        tests, fixed = self.parts.tests, self.settings.power
+        powers = beside(spec.power, POWERS) if tests.errors_persist and not (fixed or spec.whitened) else [None, None]
+        can_whiten = tests.persistence.any() and self.parts.is_learned and not (spec.whitened or spec.on_lattice)
+        whitened = replace(spec, whitened=True, power=fixed or 1.0) if can_whiten else None
+        return [*(replace(spec, power=power) if power else None for power in powers), whitened]
 
     def finished(self, spec: PointSpec) -> PointSpec:
         return spec if spec.on_lattice else replace(spec, atoms=enough_particles(self.parts))
