@@ -109,8 +109,9 @@ class Density:
         rows, results = self.mixture.components * MOST_IMAGES, np.empty((2, len(steps)))
         tables, lines = np.empty((2, rows, self.space.size)), np.empty((2, rows))
         work = tables[0], tables[1], lines[0], lines[1], np.empty(rows, np.intp)
-        slopes = (np.empty((0,) * 4), np.empty((0,) * 3)) if pulls is None else (self._precisions, pulls)
-        _sum_images(plain(steps, np.intp), plain(points), *self._terms, *self.marginals[1:], *work, *slopes, results)
+        precisions, pulls = (np.empty((0,) * 4), np.empty((0,) * 3)) if pulls is None else (self._precisions, pulls)
+        components = *self._terms, *self.marginals[1:]
+        _sum_images(plain(steps, np.intp), plain(points), *components, *work, precisions, pulls, results)
         return results[0], results[1]
 
     @cached_property
