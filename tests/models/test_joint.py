@@ -17,7 +17,7 @@ from kbfilter.embeddings.space import Space, wrap
 from kbfilter.models.examples import Examples
 from kbfilter.models.joint.branch_fit import BranchShape
 from kbfilter.models.joint.branches import assignment_shares, total_weight
-from kbfilter.models.joint.groups import detection_sets, independent_groups
+from kbfilter.models.joint.groups import detection_sets, independent_groups, sorted_sets
 from kbfilter.models.joint.layout import Layout
 from kbfilter.models.joint.learning import learn_joint
 from kbfilter.models.joint.patch_fit import PatchShape, pooled
@@ -165,6 +165,16 @@ def test_detections_in_clutter_get_nearly_their_exact_density():
     assert tiled.atoms.tiling and abs(logs(tiled, LINE, test) - logs(sensor, LINE, test)).mean() < 0.05
 
 
+@pytest.mark.parametrize("way", [1, -1])
+def test_sorted_detections_are_found_normalised_and_drawn_in_order(way):
+    x, rng = states(800)
+    y = way * np.sort(way * rng.normal(np.c_[x, -x], 0.4), 1)
+    assert [tables[0].tolist() for tables in sorted_sets(np.c_[y, 9 + x])] == [[[0], [1]]]
+    sensor, in_order = fitted(BranchShape(2, 4.0), x, y, 1), PLANE[way * np.diff(PLANE)[:, 0] > 0]
+    assert np.exp(logs(sensor, [[1.2]], in_order)).sum() * 0.1**2 == pytest.approx(1, abs=0.01)
+    assert (way * np.diff(sensor.sample(LINE, rng), axis=0) > 0).all()
+
+
 def test_an_angle_has_no_seam():
     x, rng = states(1000)
     sensor = fitted(PatchShape(6, True), x, wrap(rng.normal(2.5 * x, 0.3)), angles=True)
@@ -217,7 +227,7 @@ def test_tied_channels_and_unordered_detections_are_told_apart():
 
 
 def test_only_the_channels_and_coordinates_that_need_it_get_it():
-    x, rng = states(600, size=2)
+    x, rng = states(1100, size=2)
     ordinary = rng.normal(x[:, 1:] ** 2, 0.3)
     examples = examples_of(x, np.c_[ordinary, cluttered(x[:, :1], rng)])
     (sensor,) = learn_joint(examples, 0, SensorBank.fit(examples))
@@ -250,24 +260,22 @@ def exact_error(x, y):
     return np.sqrt(((means - x) ** 2).mean())
 
 
-def test_the_default_tracks_a_tone_smooths_notices_a_change_and_is_stored(tmp_path):
-    model, (x, y) = kb.KernelBayesFilter(rng=0).fit(*wander(600, 0)), wander(200, 1)
+def test_the_default_tracks_a_simulated_tone_smooths_notices_a_change_and_is_stored(tmp_path):
+    motion, (x, y) = kb.GaussianModel(lambda x, u: 0.95 * x, 0.25**2), wander(200, 1)
+    model = kb.KernelBayesFilter(transition=motion, sensor=kb.Simulator(tone), atoms=200, rng=0).fit(wander(1100, 0)[0])
     assert "joint" in repr(model)
     filtered, smoothed = (np.sqrt(((run(y).mean().to_numpy() - x) ** 2).mean()) for run in (model.filter, model.smooth))
     assert smoothed < filtered < 1.2 * exact_error(x, y)
     model.save(tmp_path / "model.nc")
-    np.testing.assert_array_equal(kb.load(tmp_path / "model.nc").filter(y).mean(), model.filter(y).mean())
+    np.testing.assert_array_equal(
+        kb.load(tmp_path / "model.nc", transition=motion).filter(y).mean(), model.filter(y).mean()
+    )
     # Every channel keeps its own distribution, and only the ties between them go.
     shuffled = np.random.default_rng(0).permuted(y, axis=0)
     usual, changed = (model.filter(rows).diagnostics()["surprise"].mean() for rows in (y, shuffled))
     assert abs(usual) < 0.3 and changed > 0.8  # in standard deviations
 
 
-def test_a_simulated_sensor_and_a_given_motion():
-    motion = kb.GaussianModel(lambda x, u: 0.95 * x, 0.25**2)
-    model = kb.KernelBayesFilter(rule="joint", transition=motion, sensor=kb.Simulator(tone), atoms=200, rng=0)
-    x, y = wander(200, 1)
-    errors = model.fit(wander(500, 0)[0]).filter(y).mean().to_numpy() - x
-    assert np.sqrt((errors**2).mean()) < 1.2 * exact_error(x, y)
+def test_the_rule_takes_no_sensor_density():
     with pytest.raises(kb.InputError, match="learns the sensor"):
         kb.KernelBayesFilter(rule="joint", sensor=kb.GaussianModel(lambda x: x, 1.0))

@@ -74,6 +74,17 @@ def detection_sets(inputs: Array, values: Array) -> Iterator[list[Array]]:
             yield fitting
 
 
+def sorted_sets(values: Array) -> Iterator[list[Array]]:
+    """Likewise for runs of columns that overlap, and yet are in order in every row: detections sorted by value."""
+    before, after = values[:, :-1], values[:, 1:]
+    overlap = np.fmin(np.nanmax(before, 0), np.nanmax(after, 0)) > np.fmax(np.nanmin(before, 0), np.nanmin(after, 0))
+    for rises, falls in ((before < after, before > after), (before > after, before < after)):
+        is_linked = overlap & ~falls.any(0) & (rises.sum(0) > 5 * CELLS)
+        for run in np.split(np.arange(values.shape[1]), np.flatnonzero(~is_linked) + 1):
+            if 1 < len(run) <= MOST_DETECTIONS:
+                yield [run[:, None]]
+
+
 def _cells(inputs: Array) -> Array:
     count = int(np.clip(len(inputs) // (20 * (1 + inputs.shape[1])), 1, CELLS))
     return np.asarray(k_means(inputs, count, np.random.default_rng(0)).T > 0)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri
+from scipy.special import chdtri, gammaln
 
 from kbfilter.core.arrays import Array, blocks
 from kbfilter.core.tags import stored
@@ -44,7 +44,7 @@ class Window(NamedTuple):
 @stored("joint-layout")
 @dataclass(frozen=True)
 class Layout:
-    """A row is one or more detections, which are alike and come in no order. Most sensors give just one.
+    """A row is one or more detections, which are alike, and whose order says nothing. Most sensors give just one.
 
     A detection's cells are readings and then sparse counts. Many readings are cut down to a few directions,
     and what lies outside those is unit noise that says nothing of the state.
@@ -57,6 +57,7 @@ class Layout:
     directions: Array  # (reading, direction), orthonormal
     least_variance: Array  # (direction,) a rounded reading says nothing finer than its last digit
     is_binary: Array  # (count,)
+    order: int  # 1 where the detections come sorted upwards by value, −1 downwards, and else 0
 
     @classmethod
     def fit(cls, inputs: Array, observations: Array, channels: Array, space: Space, sparse: Array) -> "Layout":
@@ -80,8 +81,10 @@ class Layout:
         shift = (np.pad(middle, extra) - space.centre[channels]) / space.scale[channels]
         scale = np.pad(unit, extra, constant_values=1) / space.scale[channels]
         is_binary = np.nan_to_num(observations[:, channels[0, size:]]).max(0) <= 1
+        ways = np.unique(np.sign(np.nan_to_num(np.diff(space.restore(observations)[:, channels[:, 0]]))))
+        order = int(ways.sum()) if channels.shape[1] == 1 else 0
         least = (digits / unit) ** 2 / 6 @ directions**2 + 1e-8
-        return cls(channels, shift, scale, angles, directions, least, is_binary)
+        return cls(channels, shift, scale, angles, directions, least, is_binary, order)
 
     @cached_property
     def is_reduced(self) -> bool:
@@ -96,7 +99,14 @@ class Layout:
 
     def write(self, cells: Array) -> Array:
         """Observations (own channel, row) from `cells` (row, detection, cell)."""
+        cells = self.order * np.sort(self.order * cells, 1) if self.order else cells
         return np.asarray((cells * self.scale + self.shift).reshape(len(cells), -1).T)
+
+    def log_stretch(self, cells: Array) -> Array:
+        """What a log density loses (row,) on its way from `cells` to observations. Sorting folds m! rows into one."""
+        present = np.isfinite(cells)
+        folding = gammaln(1 + present[..., 0].sum(1)) * abs(self.order)
+        return np.asarray((present * np.log(self.scale)).sum((1, 2)) - folding, np.float32)
 
     def project(self, cells: Array) -> Array:
         """The directions (..., direction) of training `cells`. Unless they are reduced, gaps stay NaN."""

@@ -11,7 +11,7 @@ from kbfilter.embeddings.space import Space, lift
 from kbfilter.models.examples import Examples
 from kbfilter.models.joint.branch_fit import MOST_BRANCHES, BranchShape, refitted
 from kbfilter.models.joint.branches import Branches
-from kbfilter.models.joint.groups import MOST_GROUPS, detection_sets, independent_groups
+from kbfilter.models.joint.groups import MOST_GROUPS, detection_sets, independent_groups, sorted_sets
 from kbfilter.models.joint.layout import MOST_DIRECTIONS, Layout
 from kbfilter.models.joint.patch_fit import PatchShape, pooled
 from kbfilter.models.joint.patches import Patches
@@ -21,8 +21,8 @@ from kbfilter.regression.ridge import FOLDS
 
 MOST_ROWS = 6000
 SCORED_ROWS = 500  # in each scored fold
-SCORED_FOLDS = (0, 2)
 BAG, FINAL_BAG = 2, 6  # mixtures without each fold, and with every row
+GLANCED = 0  # the one fold that scores the first small models
 WHOLE = FOLDS  # stands for no fold left out
 SPARSE_COUNT = 4.0  # with a greater mean, a count is as good as a rounded reading
 MOST_DROPS = 8  # coordinates, beyond which trying to drop each would cost too much
@@ -64,6 +64,11 @@ class Sample:
         return np.asarray(self.examples.counts & (totals < SPARSE_COUNT * readings))
 
     @property
+    def scored_folds(self) -> range:
+        """Every other fold, where that gives enough rows."""
+        return range(0, FOLDS, 1 + (len(self.rows) > 2 * SCORED_ROWS))
+
+    @property
     def space(self) -> Space:
         return self.examples.observation_space
 
@@ -99,7 +104,7 @@ class Group:
     @cached_property
     def starts(self) -> list[Shape]:
         """One or two small models of each kind."""
-        layout = self._layout(self.sample.every_coordinate, SCORED_FOLDS[0])
+        layout = self._layout(self.sample.every_coordinate, GLANCED)
         size, rows = layout.directions.shape[1], int(self._has_readings.sum())
         atoms, detections = 2 ** int(np.log2(np.clip(rows / 40, 1, 16))), len(self.channels)
         shapes: list[Shape] = [PatchShape(atoms, False, 2 if size > 3 else None)] * (detections == 1)
@@ -112,7 +117,7 @@ class Group:
     @cached_property
     def glance(self) -> float:
         """A quick score: the best of the starts on one fold, with no bag."""
-        everything, fold = self.sample.every_coordinate, SCORED_FOLDS[0]
+        everything, fold = self.sample.every_coordinate, GLANCED
         return max(self._fold_score(shape, everything, fold, 1) for shape in self.starts)
 
     @cached_property
@@ -121,7 +126,7 @@ class Group:
         coordinates = self.sample.every_coordinate
         starts = sorted(self.starts, key=lambda shape: -self.score(shape, coordinates))
         coordinates = self._relevant(starts[0], coordinates)
-        layout, rows = self._layout(coordinates, SCORED_FOLDS[0]), int(self._has_readings.sum()) * len(self.channels)
+        layout, rows = self._layout(coordinates, GLANCED), int(self._has_readings.sum()) * len(self.channels)
 
         def score(shape: Shape) -> float:
             return self.score(shape, coordinates) - DOUBLING_PRICE * float(np.log2(shape.cost))
@@ -133,7 +138,7 @@ class Group:
 
     def score(self, shape: Shape, coordinates: Coordinates) -> float:
         if (key := (shape, coordinates)) not in self._scores:
-            self._scores[key] = float(np.mean([self._fold_score(*key, fold, BAG) for fold in SCORED_FOLDS]))
+            self._scores[key] = float(np.mean([self._fold_score(*key, fold, BAG) for fold in self.sample.scored_folds]))
         return self._scores[key]
 
     def sensor(self) -> JointSensor:
@@ -208,13 +213,15 @@ def learn_joint(examples: Examples, seed: int, ordinary: SensorBank | None = Non
     Small models are tried first, so finding that no channel needs one costs a few fits.
     """
     sample = Sample(examples, seed)
-    rivals = [ordinary.without(fold) for fold in SCORED_FOLDS] if ordinary else []
+    rivals = [ordinary.without(fold) for fold in sample.scored_folds] if ordinary else []
 
     def is_hopeful(group: Group) -> bool:
-        return not rivals or group.glance > sample.score(rivals[0], group.channels, SCORED_FOLDS[0]) + NEEDED
+        return not rivals or group.glance > sample.score(rivals[0], group.channels, GLANCED) + NEEDED
 
     def is_needed(group: Group) -> bool:
-        scores = [sample.score(rival, group.channels, fold) for rival, fold in zip(rivals, SCORED_FOLDS, strict=False)]
+        scores = [
+            sample.score(rival, group.channels, fold) for rival, fold in zip(rivals, sample.scored_folds, strict=False)
+        ]
         return not rivals or group.score(*group.choice) > np.mean(scores) + NEEDED
 
     groups = [part for group in _groups(sample) if is_hopeful(group) for part in _split(group) if is_hopeful(part)]
@@ -239,7 +246,10 @@ def _groups(sample: Sample) -> list[Group]:
 
     groups = [Group(sample, counts[None])] if len(counts) else []
     values = sample.space.restore(sample.observations)
-    for tables in [[readings[table] for table in own] for own in detection_sets(inputs, values[:, readings])]:
+    proposals = [*detection_sets(inputs, values[:, readings]), *sorted_sets(values[:, readings])]
+    for tables in [[readings[table] for table in own] for own in proposals]:
+        if not np.isin(tables[0], readings).all():
+            continue
         unordered = max((Group(sample, table) for table in tables), key=lambda group: group.glance)
         if unordered.glance > sum(group.glance for group in apart(np.sort(tables[0].ravel()))):
             groups.append(unordered)

@@ -36,11 +36,10 @@ class JointSensor:
     def log_likelihood(self, response: Any, observations: Array) -> Array:
         layout = self.atoms.layout
         cells = layout.read(observations)
-        stretch = (np.isfinite(cells) * np.log(layout.scale)).sum((1, 2), dtype=np.float32)
-        return np.asarray(self.atoms.log_density(response, cells) - stretch[:, None])
+        return np.asarray(self.atoms.log_density(response, cells) - layout.log_stretch(cells)[:, None])
 
     def moments(self, points: Array) -> tuple[Array, Array]:
-        """The mean and the spread (own channel, point) of a reading."""
+        """The mean and the spread (own channel, point) of a reading. Sorted detections are taken as unsorted."""
         layout, inputs = self.atoms.layout, self._inputs(points)
         parts = [self.atoms.moments(inputs[part]) for part in blocks(len(inputs), 1, 256)]
         mean, variance = (np.concatenate(part)[:, None] for part in zip(*parts, strict=True))
@@ -52,7 +51,9 @@ class JointSensor:
     def residuals(self, points: Array, observations: Array) -> Array:
         layout, (mean, spread) = self.atoms.layout, self.moments(points)
         angles = np.resize(np.r_[layout.angles, np.zeros(len(layout.is_binary), bool)], len(mean))
-        return np.asarray(wrap_where(angles[:, None], self.readings(observations).T - mean) / spread)
+        errors = wrap_where(angles[:, None], self.readings(observations).T - mean) / spread
+        # The least of several is low at every visit to a place, which would pass for an error that persists.
+        return np.full(errors.shape, np.nan) if layout.order else np.asarray(errors)
 
     def sample(self, points: Array, rng: np.random.Generator) -> Array:
         return self.atoms.layout.write(self.atoms.sample(self._inputs(points), rng))

@@ -14,6 +14,7 @@ from kbfilter.models.joint.sensor import JointSensor
 from kbfilter.models.motion import Motion
 from kbfilter.models.sensor import SensorBank, useful_channels
 from kbfilter.selection.families.analogue import AnalogueFamily
+from kbfilter.selection.families.gaussian import GaussianFamily
 from kbfilter.selection.families.points import PointFamily
 from kbfilter.selection.family import Family, Spec
 from kbfilter.selection.parts import NO_MEMORY, Memory, Parts
@@ -79,12 +80,15 @@ class JointFamily(Family[JointSpec]):
         if ordinary and not joint:
             return []
         parts = JointParts(self.parts, joint)
-        return [PointFamily(parts)] + [AnalogueFamily(parts)] * (parts.is_learned and parts.tests.any)
+        carriers: list[Family[Any]] = [PointFamily(parts)]
+        if parts.is_learned and parts.tests.any:
+            carriers.append(AnalogueFamily(parts))
+        if not ordinary:  # Gaussian atoms read only a mean and a spread, as the default's own already do
+            carriers.append(GaussianFamily(parts))
+        return carriers
 
     def starts(self) -> list[JointSpec]:
-        specs = [JointSpec(k, spec) for k, family in enumerate(self.carriers) for spec in family.starts()]
-        # The ensemble Kalman shift would read only the sensor's mean.
-        return [spec for spec in specs if not getattr(spec.spec, "shifting", False)]
+        return [JointSpec(k, spec) for k, family in enumerate(self.carriers) for spec in family.starts()]
 
     def build(self, spec: JointSpec) -> Filter[Any]:
         return self.carriers[spec.carrier].build(spec.spec)
