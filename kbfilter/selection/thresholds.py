@@ -13,7 +13,7 @@ IN_REACH = 0.25
 """On other data a first guess can be this far from the family's best. Sketches that trail by more stay sketches."""
 
 HOPELESS = 0.5
-"""A candidate that trails by more earns no share worth having. On a part of the folds, the limit is wider."""
+"""A candidate that trails by more earns no share worth having. Folds differ, so on fewer of them the limit is wider."""
 
 DOUBLING_PRICE = 0.01
 """What a member must gain to be worth doubling the time of a step."""

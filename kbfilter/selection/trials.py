@@ -71,7 +71,7 @@ class Trials:
             held_out = member.without(stretch.fold)
             (cloud, log_likelihood, trust), _ = held_out.run(held_out.start(None), stretch.rows)
             trial.add(Trace(cloud[stretch.held], log_likelihood[stretch.held], trust[stretch.held]), scored)
-            if may_stop and self.lag(trial) > HOPELESS * np.sqrt(len(stretches) / done):
+            if may_stop and self.lag(trial) > HOPELESS * len(stretches) / done:
                 break
         self.tried.append(trial)
         return trial
