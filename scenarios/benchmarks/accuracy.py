@@ -2,7 +2,7 @@
 
     python scenarios/benchmarks/accuracy.py [PROBLEM ...] [--data FOLDER] [--against kbr iw gp gru]
 
-FOLDER holds one folder per measured problem, each with a train.csv and a test.csv.
+FOLDER holds one folder per measured problem, each with a train.csv, a test.csv and perhaps a settings.json.
 """
 
 import argparse
@@ -30,7 +30,7 @@ def scored(run: rivals.Rival, test: list[Track], floor: object = None) -> dict[s
     return {"rmse": np.sqrt(((means - truth) ** 2).sum(1).mean()), "nll": -logs.mean()}
 
 
-def measure(name: str, train: list[Track], test: list[Track], against: list[str], seed: int) -> pd.DataFrame:
+def measure(name: str, train: list[Track], test: list[Track], against: list[str], settings: dict) -> pd.DataFrame:
     rows, states = {}, np.concatenate([track.states for track in train])
     for method in ["auto", *against]:
         start = time.perf_counter()
@@ -43,7 +43,7 @@ def measure(name: str, train: list[Track], test: list[Track], against: list[str]
                 broad = stats.multivariate_normal(states.mean(0), np.cov(states.T))
                 rows[method] = scored(run, test, broad) | {"fit_s": seconds}
         else:
-            model = kb.KernelBayesFilter(method, rng=seed).fit(*problems.by_role(train))
+            model = kb.KernelBayesFilter(method, **settings).fit(*problems.by_role(train))
             seconds, report = time.perf_counter() - start, model.evaluate(*problems.by_role(test))
             scores = report["scores"].to_pandas()[["rmse", "nll", "coverage"]]
             rows["kalman decoder"], rows[method] = (
@@ -58,24 +58,24 @@ def main() -> None:
     parser.add_argument("problems", nargs="*")
     parser.add_argument("--data", type=Path, metavar="FOLDER")
     parser.add_argument(
-        "--against", nargs="*", default=["exact", "kbr", "iw"], choices=["exact", "kbr", "iw", "kalman", *RIVALS]
+        "--against",
+        nargs="*",
+        default=["exact", "kbr", "iw"],
+        choices=["exact", "gaussian", "joint", "kbr", "iw", "kalman", *RIVALS],
     )
     parser.add_argument("--rows", type=int, default=2000, help="training rows of a simulated problem")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="also write the table as CSV")
     options = parser.parse_args()
-    folders = (
-        {path.parent.name: path.parent for path in sorted(options.data.glob("*/train.csv"))} if options.data else {}
-    )
+    folders = problems.folders(options.data)
     tables = {}
     for name in options.problems or dict.fromkeys([*problems.SIMULATED, *folders]):
         if name in problems.SIMULATED:
-            train, test = problems.draw(name, options.rows, options.seed)
+            train, test, settings = *problems.draw(name, options.rows, options.seed), {}
         else:
-            train, test = (problems.read(folders[name] / f"{part}.csv") for part in ("train", "test"))
-        if train[0].states.shape[1]:
-            tables[name] = measure(name, train, test, options.against, options.seed)
-            print(f"\n{name}\n{tables[name].to_string(float_format='{:.4g}'.format, na_rep='')}", flush=True)
+            train, test, settings = problems.read_folder(folders[name])
+        tables[name] = measure(name, train, test, options.against, settings | {"rng": options.seed})
+        print(f"\n{name}\n{tables[name].to_string(float_format='{:.4g}'.format, na_rep='')}", flush=True)
     if options.out:
         pd.concat(tables, names=["problem", "filter"]).to_csv(options.out)
 

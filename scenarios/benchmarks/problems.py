@@ -1,5 +1,6 @@
 """The benchmark's problems. Each is a function (steps, rng) -> Track, with its System where that is exact."""
 
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -149,6 +150,22 @@ def read(path: Path) -> list[Track]:
     runs = (rows.set_index("time") for _, rows in kb.read_table(path).groupby("sequence", sort=False))
     parts = ([rows.filter(regex=f"^{prefix}_") for prefix in "xyu"] for rows in runs)
     return [Track(x, y, u if u.shape[1] else None) for x, y, u in parts]
+
+
+def folders(parent: Path | None) -> dict[str, Path]:
+    """The problems in a folder that have true states, by name."""
+    tables = sorted(parent.glob("*/train.csv")) if parent else []
+    return {path.parent.name: path.parent for path in tables if pd.read_csv(path, nrows=0).filter(regex="^x_").shape[1]}
+
+
+def read_folder(folder: Path) -> tuple[list[Track], list[Track], dict]:
+    """The training runs, the test runs, and the angles and classes that a settings.json declares by position."""
+    declared = json.loads(path.read_text()) if (path := folder / "settings.json").exists() else {}
+    settings = {
+        name: {int(k): v for k, v in given.items()} if isinstance(given, dict) else given
+        for name, given in declared.items()
+    }
+    return read(folder / "train.csv"), read(folder / "test.csv"), settings
 
 
 def by_role(tracks: list[Track]) -> list[list[pd.DataFrame] | None]:

@@ -1,9 +1,9 @@
 """Speed, as ratios taken in one run with one thread on each side. A ratio above 1 is in kbfilter's favour.
 
-    python scenarios/benchmarks/speed.py [GROUP ...] [--particles PYTHON]
+    python scenarios/benchmarks/speed.py [GROUP ...] [--data FOLDER]
 
-The peers need jax, filterpy, stonesoup, kkf, scikit-learn and torch. `particles` needs NumPy 1, so PYTHON
-is the interpreter of a second environment with particles and pandas. Rows whose peer is missing are left out.
+FOLDER holds further problems, as for accuracy.py. The peers need jax, filterpy and torch. A group whose peer is
+missing is left out.
 """
 
 import os
@@ -12,14 +12,13 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", XLA_FLAGS="--xl
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import peers
@@ -30,11 +29,12 @@ from scipy import stats
 from timing import seconds
 
 import kbfilter as kb
+from kbfilter.simulators import Track
 
 Row = tuple[str, float, float, str]  # what, ratio, target, detail
-FIXED_ATOMS = ("linear", "volatility", "oscillator", "spikes")
 LEVEL = 0.95  # for two times that should be equal, given the noise of timing
-particle_steps: dict[str, float] = {}
+ROWS = 1500
+folders: dict[str, Path] = {}
 
 
 def versus(what: str, ours: float, theirs: float, target: float, note: str = "") -> Row:
@@ -47,97 +47,107 @@ def versus(what: str, ours: float, theirs: float, target: float, note: str = "")
     )
 
 
+class Case(NamedTuple):
+    model: kb.KernelBayesFilter
+    train: list[Track]
+    test: Track
+    fit_seconds: float
+
+    def step(self, method: str = "filter", result: str = "mean") -> float:
+        call, (_, readings, controls) = getattr(self.model, method), self.test
+        return seconds(lambda: getattr(call(readings, controls), result)(), 2) / len(readings)
+
+    def unscented_step(self) -> float:
+        return seconds(peers.unscented(self.test.states.shape[1], self.test.observations.shape[1], 200)) / 200
+
+
 @cache
-def fitted(name: str, rule: str = "auto") -> tuple[kb.KernelBayesFilter, Any, Any, Any]:
-    system = problems.STANDARD[name]
-    test = (None if part is None else part.to_numpy() for part in system.simulate(2000, 1))
-    return kb.KernelBayesFilter(rule, rng=0).fit(*system.simulate(2000, 0)), *test
+def fitted(name: str) -> Case:
+    if name in folders:
+        (train, test, settings) = problems.read_folder(folders[name])
+    else:
+        train, test, settings = *([problems.STANDARD[name].simulate(2000, seed)] for seed in (0, 1)), {}
+    model, short = kb.KernelBayesFilter(rng=0, **settings), Track(*(None if p is None else p[:ROWS] for p in test[0]))
+    return Case(model, train, short, seconds(lambda: model.fit(*problems.by_role(train)), 1))
 
 
-def step(name: str, rule: str = "auto", method: str = "filter", result: str = "mean") -> float:
-    model, _, readings, controls = fitted(name, rule)
-    return seconds(lambda: getattr(getattr(model, method)(readings, controls), result)()) / len(readings)
-
-
-def against_peer(what: str, rule: str, peer: peers.Peer, steps: int, target: float, repeats: int = 1) -> Row:
-    model, states, readings, _ = fitted("oscillator", rule)
-    results: list[np.ndarray] = []
-    theirs = seconds(lambda: results.append(peer(readings[:steps])), repeats) / steps
-    ours, other = (
-        np.linalg.norm(means - states[:steps]) for means in (model.filter(readings[:steps]).mean(), results[0])
-    )
-    return versus(what, step("oscillator", rule), theirs, target, f"; RMSE {ours / other - 1:+.1%}")
-
-
-def published(rule: str) -> peers.Peer:
-    name = fitted("oscillator", rule)[0].candidates_["share"].idxmax()
-    settings = map(float, re.findall(r"\d[\d.e-]*", name))
-    return peers.dense_rule(problems.STANDARD["oscillator"].simulate(2000, 0), kb.PublishedRule(rule, *settings))
-
-
-def dense() -> Iterator[Row]:
-    textbook = published("kbr")
-    yield against_peer("default, oscillator / dense kbr", "auto", textbook, 20, 10_000)
-    yield against_peer("kbr / dense kbr", "kbr", textbook, 150, 500)
-    yield against_peer("iw / dense iw", "iw", published("iw"), 150, 500)
-
-
-def particles() -> Iterator[Row]:
-    for name, theirs in particle_steps.items():
-        yield versus(f"filter, {name} / particles", step(name), theirs, 10 if name in FIXED_ATOMS else 2)
-    for name, theirs in particle_steps.items():
-        yield versus(f"summary, {name} / particles", step(name, result="summary") - step(name), theirs, 1)
+def overall(what: str, rows: list[Row], target: float) -> Row:
+    return f"{what}, geometric mean", stats.gmean([row[1] for row in rows]), target, ""
 
 
 def jax() -> Iterator[Row]:
-    yield against_peer("default, oscillator / JAX particles", "auto", peers.jax_particles(), 2000, 2, repeats=3)
+    for name, system in problems.STANDARD.items():
+        case = fitted(name)
+        yield versus(
+            f"filter, {name} / JAX particles", case.step(), seconds(peers.jax_particles(system, case.test)) / ROWS, 2
+        )
 
 
-def gp() -> Iterator[Row]:
-    for name in (name for name in problems.STANDARD if name not in FIXED_ATOMS):
-        train, test = (problems.STANDARD[name].simulate(rows, 0) for rows in (2000, 100))
-        run = rivals.gp_particles([train])
-        yield versus(f"filter, {name} / GP particles", step(name), seconds(lambda: run(test), 1) / 100, 50)  # noqa: B023
-
-
-def kalman() -> Iterator[Row]:
-    yield against_peer("kalman / Stone Soup AKKF", "kalman", peers.adaptive_kernel_kalman(), 300, 10)
-    yield against_peer("kalman / kkf", "kalman", peers.koopman_kalman(), 300, 10)
+def unscented() -> Iterator[Row]:
+    filters, summaries = [], []
+    for name in [*problems.STANDARD, *folders]:
+        case = fitted(name)
+        ours, theirs = case.step(), case.unscented_step()
+        summaries.append(versus("", max(case.step(result="summary") - ours, 1e-6), 2 * theirs, 1))
+        if name in folders:
+            filters.append(versus(f"filter, {name} / UKF", ours, theirs, 0.3))
+            yield filters[-1]
+    if filters:
+        yield overall("filter / UKF", filters, 1)
+    yield overall("summary / 2 UKF steps", summaries, 1)
 
 
 def live() -> Iterator[Row]:
-    model, _, readings, _ = fitted("oscillator")
-    tracker, ukf = model.start(), peers.unscented()
-    times = [seconds(lambda: tracker.step(reading).mean(), 1) for reading in readings]  # noqa: B023
-    yield versus("live step / filterpy UKF", np.median(times), seconds(lambda: ukf(readings)) / len(readings), 1)
-    yield versus("live step, 99th percentile / 5 medians", np.quantile(times, 0.99), 5 * np.median(times), 1)
+    for name in ("volatility", "oscillator"):
+        case = fitted(name)
+        tracker, readings = case.model.start(), case.test.observations.to_numpy()
+        times = [seconds(lambda: tracker.step(reading).mean(), 1) for reading in readings]  # noqa: B023
+        yield versus(f"live step, {name} / UKF", np.median(times), case.unscented_step(), 2)
+    with tempfile.TemporaryDirectory() as folder:
+        case.model.save(path := Path(folder, "model.nc"))
+        command = [sys.executable, "-m", "kbfilter", "filter", path, "-"]
+        tables = (case.test.observations[:rows].to_csv(index=False) for rows in (1, 501))
+        one, many = (seconds(lambda: subprocess.check_output(command, input=table, text=True), 1) for table in tables)  # noqa: B023
+    yield versus("a row through standard input / 1 ms", (many - one) / 500, 1e-3, 1)
 
 
-def recovery() -> Iterator[Row]:
-    model, _, readings, _ = fitted("oscillator")
-    line = np.linspace(-2, 2, 50)
-    points, posterior = np.stack(np.meshgrid(line, line)).reshape(2, -1), model.filter(readings[:20])
-    clouds = [posterior.embedding(t) for t in range(20)]
-    theirs = (
-        seconds(lambda: [stats.gaussian_kde(cloud.points.T, weights=cloud.weights)(points) for cloud in clouds]) / 20
-    )
-    yield versus(
-        "50 by 50 grid / gaussian_kde", seconds(lambda: model.filter(readings).density(points.T)) / 2000, theirs, 10
-    )
-    for name in problems.STANDARD:
-        yield versus(f"smooth, {name} / 4 filters", step(name, method="smooth"), 4 * step(name), 1)
-    for rule in ("analogue", "kbr", "iw", "kalman"):
-        ours = step("oscillator", rule, "smooth")
-        yield versus(f"smooth, {rule} on oscillator / 4 filters", ours, 4 * step("oscillator", rule), 1)
-    largest = max(fitted(name)[0].filter(*fitted(name)[2:]).to_dataset().nbytes / 2000 for name in problems.STANDARD)
-    yield "largest stored step / 8 kB", 8000 / largest, 1, f"{largest:,.0f} bytes"
+def calls() -> Iterator[Row]:
+    """The worst of the standard problems."""
+
+    def backward(case: Case, method: str) -> Row:
+        readings, controls = (None if part is None else part[:300] for part in case.test[1:])
+        ours = seconds(lambda: getattr(case.model, method)(readings, controls=controls), 1) / 300
+        return versus(f"{method} / 4 filters", ours, 4 * case.step(), 1)
+
+    def asked(case: Case) -> Row:
+        def alone(call: str) -> float:
+            return seconds(getattr(case.model.filter(*case.test[1:]), call), 1) / ROWS
+
+        slowest, call = max((alone(call), call) for call in ("kurtosis", "entropy", "modes", "credible_interval"))
+        return versus("other calls / summary", slowest, alone("summary"), 1, f", for {call}")
+
+    for measure in (*(partial(backward, method=m) for m in ("smooth", "sample_paths", "most_probable_path")), asked):
+        measure(fitted("ranges"))  # compiles
+        (what, *figures, detail), name = min(
+            ((measure(fitted(n)), n) for n in problems.STANDARD), key=lambda r: r[0][1]
+        )
+        yield what, *figures, f"{detail}, on {name}"
 
 
 def fit() -> Iterator[Row]:
-    for name, system in problems.STANDARD.items():
-        train = system.simulate(2000, 0)
-        ours = seconds(lambda: kb.KernelBayesFilter(rng=0).fit(*train), 1)  # noqa: B023
-        yield versus(f"fit, {name} / GRU ensemble", ours, seconds(lambda: rivals.recurrent([train]), 1), 2)  # noqa: B023
+    for name in folders:
+        case = fitted(name)
+        yield versus(
+            f"fit, {name} / GRU ensemble", case.fit_seconds, seconds(partial(rivals.recurrent, case.train), 1), 1
+        )
+
+
+def demo() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "kbfilter", "demo", "--out", Path(folder, "demo")]
+        run = partial(subprocess.check_output, command, env=os.environ | {"NUMBA_CACHE_DIR": folder})
+        yield versus("the first demo, compiling included / 30 s", seconds(run, 1), 30, 1)
+        yield versus("a later demo / 6 s", seconds(run, 1), 6, 1)
 
 
 def apart(job: str, size: int, threads: int = 1) -> tuple[float, float]:
@@ -156,10 +166,11 @@ def scale() -> Iterator[Row]:
     threads = os.cpu_count() or 1
     ours, theirs = (min(apart("small", 500, count)[0] for _ in range(3)) for count in (threads, 1))
     yield versus(f"a small job, {threads} BLAS threads / one", ours, theirs, LEVEL)
-    model, _, readings, _ = fitted("oscillator")
-    long = np.tile(readings, (50, 1))
+    case = fitted("oscillator")
+    model, readings = case.model, case.test.observations[:1000].to_numpy()
+    long = np.tile(readings, (100, 1))
     whole = seconds(lambda: model.filter(long).mean())
-    yield versus("a step of 100,000 in one call / a step of 2,000", whole / len(long), step("oscillator"), LEVEL)
+    yield versus("a step of 100,000 in one call / a step of 1,500", whole / len(long), case.step(), LEVEL)
     fleet = xr.DataArray(long.reshape(1000, 100, 2), dims=("track", "time", "channel"))
     yield versus("1,000 tracks of 100 / 1.5 long ones", seconds(lambda: model.filter(fleet).mean()), 1.5 * whole, 1)
     commands = ([sys.executable, "-m", "kbfilter", "--help"], [sys.executable, "-c", "import numpy"])
@@ -170,7 +181,7 @@ def scale() -> Iterator[Row]:
 def dask() -> Iterator[Row]:
     from distributed import Client, LocalCluster
 
-    model, _, readings, _ = fitted("lorenz")
+    model, readings = fitted("lorenz").model, fitted("lorenz").test.observations.to_numpy()
     fleet = xr.DataArray(np.tile(readings[:1000, 0], (16, 1)), dims=("track", "time")).chunk(track=1)
     times = []
     for workers in (1, 2):
@@ -181,16 +192,16 @@ def dask() -> Iterator[Row]:
     yield versus("two Dask workers / one", times[1], times[0], 1.6)
 
 
-GROUPS = {group.__name__: group for group in (particles, jax, gp, dense, kalman, live, recovery, fit, scale, dask)}
+GROUPS = {group.__name__: group for group in (jax, unscented, live, calls, fit, demo, scale, dask)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("groups", nargs="*", help=", ".join(GROUPS))
-    parser.add_argument("--particles", metavar="PYTHON")
+    parser.add_argument("--data", type=Path, metavar="FOLDER")
     options = parser.parse_args()
-    if options.particles:
-        peer = Path(__file__).with_name("particles_peer.py")
-        particle_steps.update(json.loads(subprocess.check_output([options.particles, peer, *problems.STANDARD])))
+    folders.update(
+        {name: path for name, path in problems.folders(options.data).items() if name not in problems.STANDARD}
+    )
     print("| Work / peer | Ratio | Target | Met | Detail |\n|---|--:|--:|---|---|")
     for group in options.groups or GROUPS:
         try:

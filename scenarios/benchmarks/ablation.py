@@ -1,0 +1,73 @@
+"""What each mechanism of the default is worth: the scores with it switched off, against those with everything on.
+
+    python scenarios/benchmarks/ablation.py PROBLEM ... [--data FOLDER] [--off MECHANISM ...]
+
+A measured problem is scored on the last third of its training file, so that its test rows never inform the design.
+"""
+
+import argparse
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import problems
+
+import kbfilter as kb
+from kbfilter.selection.families import FAMILIES
+from kbfilter.simulators import Track
+
+SWITCHES = {
+    family.__name__.removesuffix("Family").lower(): patch.object(family, "starts", lambda _: []) for family in FAMILIES
+} | {
+    "products": patch(
+        "kbfilter.regression.sparse._shortlist", lambda table, *_: [(0, 0, j) for j in range(1, len(table))]
+    ),
+    "exact-slopes": patch("kbfilter.regression.products._with_exact_slope", lambda fit, *_: fit),
+    "windings": patch("kbfilter.regression.trend.winding_numbers", lambda x, _, y, __: np.zeros((len(y), len(x)))),
+    "hidden-errors": patch("kbfilter.regression.persistence.LIFETIMES", np.zeros(0)),
+    "common-factors": patch("kbfilter.models.hidden.MOST_FACTORS", 0),
+    "invariants": patch("kbfilter.models.invariants.MOST_COORDINATES", 0),
+    "splitting": patch("kbfilter.filters.gaussian.filter.SPLIT_ROUNDS", 0),
+    "memory": patch("kbfilter.selection.parts.MEMORIES", ((),)),
+    "relocation": patch("kbfilter.filters.points.relocation.Locator.fit", lambda *_: None),
+}
+
+
+def split(runs: list[Track]) -> tuple[list[Track], list[Track]]:
+    """Whole later runs, or the end of the only one."""
+    if len(runs) > 2:
+        return runs[: 2 * len(runs) // 3], runs[2 * len(runs) // 3 :]
+
+    def part(run: Track, start: int, stop: int) -> Track:
+        return Track(
+            *(None if rows is None else rows.iloc[start * len(rows) // 3 : stop * len(rows) // 3] for rows in run)
+        )
+
+    return [part(run, 0, 2) for run in runs], [part(run, 2, 3) for run in runs]
+
+
+def scores(train: list[Track], test: list[Track], settings: dict, switch: AbstractContextManager) -> np.ndarray:
+    with switch:
+        model = kb.KernelBayesFilter(rng=0, **settings).fit(*problems.by_role(train))
+        report = model.evaluate(*problems.by_role(test))
+    return np.array([report["rmse"], report["nll"]])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("problems", nargs="+")
+    parser.add_argument("--data", type=Path, metavar="FOLDER")
+    parser.add_argument("--off", nargs="*", default=list(SWITCHES), choices=SWITCHES)
+    options = parser.parse_args()
+    print("| Problem | Without | RMSE, times | NLL, plus |\n|---|---|--:|--:|")
+    for name in options.problems:
+        if name in problems.SIMULATED:
+            given = *problems.draw(name, 2000, 0), {}
+        else:
+            runs, _, settings = problems.read_folder(options.data / name)
+            given = *split(runs), settings
+        whole = scores(*given, nullcontext())
+        for mechanism in options.off:
+            rmse, nll = scores(*given, SWITCHES[mechanism])
+            print(f"| {name} | {mechanism} | {rmse / whole[0]:.2f} | {nll - whole[1]:+.2f} |", flush=True)
