@@ -4,7 +4,7 @@ The numerical core works in standard units, where every ordinary coordinate has 
 every angle is in radians. Nothing below the boundary therefore depends on the user's units.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -49,6 +49,7 @@ class Space:
     angles: Array
     low: Array
     high: Array
+    classes: tuple[Array, ...] = ()  # each coordinate's sorted classes, if any coordinate is discrete
 
     @classmethod
     def around(cls, values: Array, periods: Array | None = None, bounds: Array | None = None) -> "Space":
@@ -80,6 +81,10 @@ class Space:
         """Whether there are no angles and no bounds."""
         return not (self.has_angles or self.is_bounded)
 
+    @cached_property
+    def is_discrete(self) -> Array:
+        return np.array([len(own) > 0 for own in self.classes] or [False] * self.size, bool)
+
     @property
     def is_folded(self) -> Array:
         """Which coordinates are angles or have a bound."""
@@ -105,7 +110,7 @@ class Space:
     @property
     def log_volume(self) -> float:
         """What a log density loses on its way from standard units to the user's."""
-        return float(np.log(self.scale).sum())
+        return float(np.log(self.scale[~self.is_discrete]).sum())
 
     def standardise(self, values: Array) -> Array:
         return np.asarray((values - self.centre) / self.scale)
@@ -133,7 +138,9 @@ class Space:
         return limits[0], limits[1]
 
     def select(self, coordinates: Array) -> "Space":
-        return Space(*(part[coordinates] for part in (self.centre, self.scale, self.angles, self.low, self.high)))
+        parts = [part[coordinates] for part in (self.centre, self.scale, self.angles, self.low, self.high)]
+        kept = np.arange(self.size)[coordinates] if self.is_discrete[coordinates].any() else ()
+        return replace(Space(*parts), classes=tuple(self.classes[j] for j in kept))
 
     def difference(self, a: Array, b: Array) -> Array:
         """a − b in standard units, the short way round for angles. Coordinates are on the last axis."""

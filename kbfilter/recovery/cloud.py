@@ -90,7 +90,7 @@ class Gaussians(Cloud):
         return density.means[..., coordinates].mT, density.spreads[..., coordinates].mT, density.weights
 
     def recover(self, space: Space, most_components: int) -> Mixture:
-        return on_one_turn(self.density.trimmed(), space).reduced(most_components)
+        return on_one_turn(self.density.trimmed(), space).reduced(max(most_components, sum(map(len, space.classes))))
 
     def atoms(self) -> tuple[Array, Array]:
         """A cross of sigma points about each Gaussian, which has its mean and covariance."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from kbfilter.core.arrays import Array, blocks, pad_to
 from kbfilter.core.compiled import compiled, plain
+from kbfilter.embeddings.classes import log_spike_height, on_classes
 from kbfilter.embeddings.mixture import Mixture
 from kbfilter.embeddings.space import TURN, Space
 from kbfilter.recovery.folding import REACH
@@ -50,7 +51,7 @@ class Density:
     @cached_property
     def mixture(self) -> Mixture:
         """No component is wider than half its range, so that a few images suffice."""
-        space, mixture = self.space, self.unfolded
+        space, mixture = self.space, on_classes(self.unfolded, self.space)
         if space.is_flat:
             return mixture
         shrink = np.minimum(np.where(space.angles, TURN, space.high - space.low) / 2 / mixture.spreads, 1)
@@ -116,7 +117,7 @@ class Density:
 
     @cached_property
     def _terms(self) -> tuple[Array, Array]:
-        return plain(self.mixture.log_heights), plain(self.mixture.whiteners)
+        return plain(self.mixture.log_heights - log_spike_height(self.space)), plain(self.mixture.whiteners)
 
     @cached_property
     def _precisions(self) -> Array:

@@ -36,7 +36,9 @@ class Series:
         return np.concatenate([self._mean(part) for part in self.parts])
 
     def _mean(self, part: Estimate) -> Array:
-        return part.mean() if isinstance(part, Pending) else moments.mean(Density(part.mixture, self.space))
+        if isinstance(part, Pending) and not self.space.classes:
+            return part.mean()
+        return moments.mean(Density(part.mixture, self.space))
 
     def take(self, steps: Array) -> "Series":
         ends = np.cumsum([len(part) for part in self.parts])
