@@ -183,9 +183,8 @@ def run_plot(options: Namespace) -> None:
     if options.truth:
         sheet = open_sheet(options.truth, Notation())
         names = dict(zip(posterior.states, roles.match(sheet, posterior.states), strict=True))
-        runs = roles.split(
-            sheet, {"states": names}, roles.special(sheet, None, "time"), roles.special(sheet, None, "sequence")
-        )
+        time, sequence = (roles.special(sheet, None, name) for name in ("time", "sequence"))
+        runs = roles.split(sheet, {"states": names}, time, sequence, posterior.frame.columns.texts)
         truth = next((run for run in runs if str(run.label) == str(label)), runs[0]).frames["states"]
     with files.replacing(out) as fresh:
         figure_of(posterior, options.kind, truth).savefig(fresh)

@@ -17,6 +17,7 @@ from kbfilter.data.fitted import Fitted
 from kbfilter.data.sequences import SPECIAL
 from kbfilter.estimator.loading import load
 from kbfilter.io import files
+from kbfilter.io.tables.cells import NUMBER, share
 from kbfilter.io.tables.reading import open_sheet
 from kbfilter.io.tables.sheet import Notation, Sheet
 
@@ -67,7 +68,10 @@ def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any], d
         chosen[role] = [name for name in found if name not in taken]
         if found and not chosen[role] and (given or role != "controls"):
             raise InputError(f"the column {found[0]!r} cannot be one of the {role}, as it has another role")
-    runs = roles.split(sheet, {role: {name: name for name in names} for role, names in chosen.items()}, time, sequence)
+    discrete = roles.match(sheet, options.discrete)
+    texts = [name for name in discrete if share(sheet.cells[name], NUMBER) < 1]
+    columns = {role: {name: name for name in names} for role, names in chosen.items()}
+    runs = roles.split(sheet, columns, time, sequence, texts)
     periods = {name: _number(value, "--periodic") for name, value in _pairs(sheet, options.periodic, "--periodic")}
     missing: dict[str, list[float]] = {}
     for entry in options.missing:
@@ -84,6 +88,7 @@ def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any], d
             for role, setting in PERIODIC.items()
         },
         "bounds": bounds,
+        "discrete": discrete or None,
         "missing": missing,
     }
     unused = [name for name in sheet.names if name not in (*role_of, time, sequence)]
@@ -96,6 +101,7 @@ class Layout(NamedTuple):
     columns: dict[str, dict[str, str]]  # by role, the table's name for each of the model's
     time: str | None
     sequence: str | None
+    texts: tuple[str, ...] = ()
 
     def runs(self, sheet: Sheet) -> list[TableRun]:
         return roles.split(sheet, *self)
@@ -118,7 +124,7 @@ def model_layout(sheet: Sheet, options: Namespace, fitted: Fitted, wanted: Seque
                     f"the model was trained with a {role} column, and {sheet.source} has none by that name; "
                     f"give --{role} {name} if that is it, or --{role} '' if there is none"
                 )
-    return Layout(chosen, found["time"], found["sequence"])
+    return Layout(chosen, found["time"], found["sequence"], schema.states.columns.texts)
 
 
 def by_role(runs: Sequence[TableRun]) -> dict[str, list[pd.DataFrame]]:

@@ -76,13 +76,16 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
     _add_table(fit)
     repeatable: dict[str, Any] = {"action": "append", "default": []}
     fit.add_argument("-o", "--out", type=Path, required=True, metavar="MODEL.nc")
-    fit.add_argument("--rule", default="auto", choices=("auto", "residual", "analogue", "kbr", "iw", "kalman"))
+    fit.add_argument(
+        "--rule", default="auto", help="one kind of filter, such as gaussian or kbr; default: the best mix"
+    )
     fit.add_argument(
         "--series", action="store_true", help="there are no true states; learn the observations' own dynamics"
     )
     fit.add_argument("--season", type=float, nargs="*", metavar="ROWS", help="a series' periods; default: find them")
     fit.add_argument("--periodic", metavar="COL=PERIOD", help="an angle, in any role", **repeatable)
     fit.add_argument("--bounds", metavar="COL=LOW:HIGH", help="a state's range; an empty end is open", **repeatable)
+    fit.add_argument("--discrete", metavar="COLS", help="states that are classes: numbers or text", **repeatable)
     fit.add_argument("--missing", metavar="[COL=]VALUE", help="a value that means no reading", **repeatable)
     fit.add_argument("--memory", type=float, nargs="*", metavar="RATE", help="fix the velocity memory")
     fit.add_argument("--power", type=float, help="fix the tempering of the likelihood")

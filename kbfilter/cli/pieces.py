@@ -188,5 +188,5 @@ def training_grid(model: KernelBayesFilter, points: int, of: str) -> dict[str, A
         else (np.full(space.size, -5.0), np.full(space.size, 5.0))
     )
     low, high = space.within(low, high)
-    ticks = space.restore_within(np.linspace(low, high, points))
+    ticks = role.restore(np.linspace(low, high, points))
     return dict(zip(role.columns.names, ticks.T, strict=True))

@@ -1,11 +1,10 @@
 """Pick a table's columns by name or pattern, and cut it into runs."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-import numpy as np
 import pandas as pd
 
 from kbfilter.core.errors import InputError
@@ -69,16 +68,23 @@ def could_be(role: str, sheet: Sheet, name: str) -> bool:
 
 
 def split(
-    sheet: Sheet, roles: Mapping[str, Mapping[str, str]], time: str | None, sequence: str | None
+    sheet: Sheet,
+    roles: Mapping[str, Mapping[str, str]],
+    time: str | None,
+    sequence: str | None,
+    texts: Collection[str] = (),
 ) -> list[TableRun]:
-    """`roles` maps each role to {the model's name: the table's name}."""
+    """`roles` maps each role to {the model's name: the table's name}. The model's columns `texts` hold classes."""
     if sheet.cells.empty:
         raise InputError(f"{sheet.source} has a header but no rows")
     if time is None:
         sheet.require_no_gaps()
     times = None if time is None else sheet.times(time)
     values = {
-        role: np.column_stack([sheet.numbers(theirs).to_numpy() for theirs in names.values()])
+        role: {
+            ours: (sheet.text(theirs) if role == "states" and ours in texts else sheet.numbers(theirs)).to_numpy()
+            for ours, theirs in names.items()
+        }
         for role, names in roles.items()
         if names
     }
@@ -95,6 +101,9 @@ def split(
                 f"{own.iloc[row - 1]}; sort the rows, drop repeats, or mark separate runs in a sequence column"
             )
         index = None if own is None else pd.Index(own, name="time")
-        frames = {role: pd.DataFrame(part[rows], index, list(roles[role])) for role, part in values.items()}
+        frames = {
+            role: pd.DataFrame({name: cells[rows] for name, cells in part.items()}, index)
+            for role, part in values.items()
+        }
         runs.append(TableRun(label, frames))
     return runs

@@ -11,7 +11,7 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 from kbfilter.data.columns import Columns
 from kbfilter.data.frame import Frame
-from kbfilter.data.sequences import Table, as_numbers, read_table
+from kbfilter.data.sequences import as_numbers, read_table
 
 
 def as_probability(value: Any, name: str) -> float:
@@ -31,7 +31,7 @@ def as_points(points: Any, columns: Columns) -> Array:
     if not isinstance(points, pd.DataFrame | xr.Dataset) and np.ndim(points) < 2:
         if len(columns) > 1:
             return as_corner(points, columns, np.nan, "point")
-        return columns.values(Table(as_numbers(points, "points").reshape(-1, 1)))
+        return columns.values(read_table(np.ravel(points), "points"))
     if isinstance(points, xr.DataArray) and "state" in points.dims:
         points = points.transpose(..., "state")
     return columns.values(read_table(points, "points"))
@@ -66,7 +66,10 @@ def as_corner(corner: Any, columns: Columns, default: float, name: str, shape: t
     if isinstance(corner, Mapping | pd.Series):
         values = np.full(size, default)
         for key, value in corner.items():
-            values[columns.position(key, name)] = default if value is None else value
+            column = columns.position(key, name)
+            if isinstance(value, str) and columns.is_text(column):
+                value = columns.coded(column, np.array([value], object))[0]
+            values[column] = default if value is None else value
         return values[None]
     values = as_numbers(corner, name)
     if values.shape not in ((), (size,), (1, size), (*shape, size)):

@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 from kbfilter.core.tags import stored
 from kbfilter.data.sequences import Run, Table
+from kbfilter.embeddings.classes import nearest_class
+from kbfilter.embeddings.space import Space
 
 Missing = float | Sequence[float] | Mapping[str, float | Sequence[float]] | None
 PREFIXES = {"states": "x", "observations": "y", "controls": "u"}
@@ -27,6 +30,7 @@ class Columns:
     units: tuple[str, ...]
     attrs: str  # JSON
     sentinels: tuple[tuple[float, ...], ...]
+    classes: tuple[tuple[Any, ...], ...] = ()  # each column's sorted classes, if any column is discrete
 
     @classmethod
     def of(cls, table: Table, role: str, missing: Missing = None) -> "Columns":
@@ -61,10 +65,12 @@ class Columns:
         if not table.values.size and table.names is None and not len(table.values):
             return np.zeros((0, len(self)))
         order = self._order(table, "" if run is None or run.label is None else f" in sequence {run.label}")
-        for column, reason in table.unreadable.items():
-            if column in order:
-                raise InputError(reason)
         values = table.values.take(order, 1)
+        for column, theirs in enumerate(order if table.unreadable or table.texts else ()):
+            if theirs in table.texts and self.is_text(column):
+                values[:, column] = self.coded(column, table.texts[theirs])
+            elif theirs in table.unreadable:
+                raise InputError(table.unreadable[theirs])
         for column, sentinels in enumerate(self.sentinels):
             if sentinels:
                 # In single precision too, as a logger may have stored it.
@@ -78,6 +84,55 @@ class Columns:
             )
         return values
 
+    def with_classes(self, keys: Sequence[Hashable], runs: Sequence[Run]) -> "Columns":
+        """With the columns `keys` made discrete. Their classes are whatever the runs hold."""
+        chosen, tables = {self.position(key, "discrete") for key in keys}, [run.tables[self.role] for run in runs]
+        classes: list[tuple[Any, ...]] = [()] * len(self)
+        for column in chosen:
+            places = [(table, self._order(table, "")[column]) for table in tables]
+            cells = pd.Series(np.concatenate([table.texts.get(k, table.values[:, k]) for table, k in places])).dropna()
+            if cells.dtype.kind == "O":
+                classes[column] = tuple(sorted(set(cells.map(str))))
+            else:
+                numbers = np.setdiff1d(cells, self.sentinels[column]).tolist()
+                classes[column] = tuple(map(int, numbers) if all(map(float.is_integer, numbers)) else numbers)
+        return replace(self, classes=tuple(classes)) if chosen else self
+
+    def is_text(self, column: int) -> bool:
+        return bool(self.classes) and any(isinstance(label, str) for label in self.classes[column])
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """The columns whose classes are text."""
+        return tuple(name for column, name in enumerate(self.names) if self.is_text(column))
+
+    def codes(self, column: int) -> Array:
+        """The numbers that stand for a column's classes: themselves, or for text their places in sorted order."""
+        own = self.classes[column] if self.classes else ()
+        return np.array(range(len(own)) if self.is_text(column) else own, float)
+
+    def coded(self, column: int, cells: Array) -> Array:
+        """The codes of text `cells`, with NaN for missing ones."""
+        codes = pd.Index(self.classes[column]).get_indexer(pd.Index(cells.astype(str)))
+        if (is_new := (codes < 0) & pd.notna(cells)).any():
+            raise InputError(
+                f"{self.names[column]} has no class {cells[is_new][0]!r}; it has {some_of(self.classes[column])}"
+            )
+        return np.where(codes < 0, np.nan, codes)
+
+    def discretised(self, space: Space) -> Space:
+        """The `space` of these columns, told of their classes."""
+        codes = [(self.codes(j) - space.centre[j]) / space.scale[j] for j in range(len(self.classes))]
+        return replace(space, classes=tuple(codes) if any(self.classes) else ())
+
+    def on_classes(self, points: Array) -> Array:
+        """The same points (..., column), with each discrete column on its nearest class."""
+        for j in (j for j, own in enumerate(self.classes) if own):
+            points = points.copy()
+            nearest = self.codes(j)[nearest_class(self.codes(j), points[..., j])]
+            points[..., j] = np.where(np.isnan(points[..., j]), np.nan, nearest)
+        return points
+
     def position(self, key: Hashable, setting: str) -> int:
         if isinstance(key, int | np.integer) and -len(self) <= key < len(self):
             return int(key) % len(self)
@@ -87,7 +142,8 @@ class Columns:
 
     def select(self, positions: Array) -> "Columns":
         names, units = (tuple(part[k] for k in positions) for part in (self.names, self.units))
-        return replace(self, names=names, units=units, sentinels=tuple(self.sentinels[k] for k in positions))
+        sentinels, classes = (tuple(part[k] for k in positions if part) for part in (self.sentinels, self.classes))
+        return replace(self, names=names, units=units, sentinels=sentinels, classes=classes)
 
     def _order(self, table: Table, where: str) -> list[int]:
         rows, width = table.values.shape

@@ -25,6 +25,10 @@ class Role:
         values = self.columns.read(run)
         return self.standardise(values) if values.size else values
 
+    def restore(self, standard: Array) -> Array:
+        """Points in the user's units, within their bounds and on their classes."""
+        return self.columns.on_classes(self.space.restore_within(standard))
+
     def standardise(self, values: Array) -> Array:
         standard = self.space.standardise(values)
         return self.space.wrapped(standard).clip(-FARTHEST, FARTHEST)

@@ -26,11 +26,11 @@ class Table:
     units: tuple[str, ...] | None = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
     unreadable: Mapping[int, str] = field(default_factory=dict)  # columns that are not numbers, and why
+    texts: Mapping[int, Array] = field(default_factory=dict)  # the cells of columns with text, which may be classes
 
-    def take(self, rows: Array) -> "Table":
-        return replace(
-            self, values=self.values[rows], times=None if self.times is None else self.times[rows], sequence=None
-        )
+    def take(self, rows: Array | slice) -> "Table":
+        times, texts = None if self.times is None else self.times[rows], self.texts.items()
+        return replace(self, values=self.values[rows], times=times, sequence=None, texts={k: t[rows] for k, t in texts})
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,13 @@ def read_table(data: Any, role: str) -> Table:
         data = data.to_frame()
     if isinstance(data, pd.DataFrame):
         return _from_frame(data, role)
-    values = as_numbers(data, role)
+    try:
+        values = as_numbers(data, role)
+    except InputError:
+        if (cells := np.array(data, object)).ndim not in (1, 2) or not _has_text(cells):
+            raise
+        columns = cells.reshape(len(cells), -1).T
+        return _from_columns(range(len(columns)), columns, len(cells), role)
     if values.ndim not in (1, 2):
         raise InputError(f"expected {role} of shape (time,) or (time, column), or a list of those, got {values.shape}")
     return Table(values[:, None] if values.ndim == 1 else values)
@@ -226,13 +232,19 @@ def is_coarse(dates: "pd.Series[Any]", sequence: Any) -> bool:
 
 
 def _from_columns(labels: Sequence[Hashable], columns: Iterable[Any], rows: int, role: str) -> Table:
-    values, unreadable = np.full((rows, len(labels)), np.nan), {}
+    values, unreadable, texts = np.full((rows, len(labels)), np.nan), {}, {}
     for k, cells in enumerate(columns):
         try:
             values[:, k] = as_numbers(cells, f"column {labels[k]!r} of the {role}")
         except InputError as error:
             unreadable[k] = str(error)  # it may be a column that nobody needs
-    return Table(values, _names(labels, role), unreadable=unreadable)
+        if _has_text(np.asarray(cells)):
+            texts[k] = np.asarray(cells, object)
+    return Table(values, _names(labels, role), unreadable=unreadable, texts=texts)
+
+
+def _has_text(cells: Array) -> bool:
+    return cells.dtype.kind in "UO" and any(isinstance(cell, str) for cell in cells.flat)
 
 
 def _key(label: Hashable) -> str:
@@ -259,7 +271,8 @@ def _from_xarray(data: xr.DataArray | xr.Dataset, role: str) -> list[Table]:
         variable = variable.expand_dims({dim: data.sizes[dim] for dim in leading if dim not in variable.dims})
         rest = [dim for dim in variable.dims if dim not in leading]
         width = int(np.prod([variable.sizes[dim] for dim in rest]))
-        values = as_numbers(variable.transpose(*leading, ...).to_numpy(), role)
+        cells = variable.transpose(*leading, ...).to_numpy()
+        values = cells.astype(object) if _has_text(cells) else as_numbers(cells, role)
         blocks.append(values.reshape(data.sizes.get("track", 1), data.sizes[time], width))
         own = list(variable.get_index(rest[0])) if len(rest) == 1 else _joint_labels(variable, rest)
         if isinstance(data, xr.Dataset) or not rest:
@@ -278,7 +291,10 @@ def _from_xarray(data: xr.DataArray | xr.Dataset, role: str) -> list[Table]:
         times = usable_times(pd.Index(data[stamps].to_numpy(), name="time"))
     sequence = data["sequence"].to_numpy() if "sequence" in data.coords and data["sequence"].dims == (time,) else None
     described = Table(np.zeros(0), _names(labels, role), times, sequence, tuple(map(str, units)), data.attrs)
-    return [replace(described, values=values) for values in np.concatenate(blocks, 2)]
+    if (tracks := np.concatenate(blocks, 2)).dtype.kind != "O":
+        return [replace(described, values=values) for values in tracks]
+    tables = (_from_columns(labels, cells.T, len(cells), role) for cells in tracks)
+    return [replace(described, values=own.values, unreadable=own.unreadable, texts=own.texts) for own in tables]
 
 
 def _joint_labels(variable: xr.DataArray, dims: Sequence[Hashable]) -> list[str]:

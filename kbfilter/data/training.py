@@ -18,12 +18,14 @@ from kbfilter.embeddings.space import Space
 from kbfilter.models.examples import Examples
 
 LEAST_ROWS, LEAST_SERIES_ROWS = 8, 4
+MOST_CLASSES = 32  # combinations of the discrete states' classes
 EMPTY_ROWS = 20_000  # room for gaps, however short the data
 WILDNESS = {"states": 3, "observations": 5, "controls": 100}  # widths beyond the middle 98% of a column
 SIZE_LIMITS = {"states": "state coordinates", "observations": "observation channels", "controls": "controls"}
 
 Periods = Mapping[str | int, float] | None
 Bounds = Mapping[str | int, tuple[float | None, float | None]] | None
+Discrete = Sequence[str | int] | str | int | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Declared:
     periodic_observations: Periods = None
     missing: Missing = None
     periodic_controls: Periods = None
+    discrete: Discrete = None
     extra_controls: int = 0  # taken by a given transition, though absent from training
     is_series: bool = False  # the observations stand in for the states
 
@@ -71,12 +74,14 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
         "controls": _periods(columns["controls"], declared.periodic_controls, "periodic_controls"),
     }
     bounds = _bounds(columns["states"], declared.bounds, periods["states"])
-    set_aside = _clean(values, periods, bounds)
+    is_discrete = _discrete(columns["states"], periods["states"], bounds)
+    set_aside = _clean(values, periods, bounds, is_discrete)
     if (used := int(np.isfinite(values["states"][:, 0]).sum())) < least:
         reasons = "".join(f"; {reason}: {count}" for reason, count in set_aside.items())
         raise InputError(f"fitting needs at least {least} rows with a whole state, and there are {used}{reasons}")
 
     spaces = {role: Space.around(values[role], periods[role], bounds if role == "states" else None) for role in values}
+    spaces["states"] = columns["states"].discretised(spaces["states"])
     counts = _is_count(values["observations"]) & np.isnan(periods["observations"])
     readings = spaces["observations"]
     spaces["observations"] = replace(
@@ -104,17 +109,39 @@ def _columns(runs: Sequence[Run], declared: Declared) -> dict[str, Columns]:
         require_within(limit, table.values.shape[1] if table else 0, "Time must be the first axis")
         columns[role] = Columns.of(table, role) if table else Columns.numbered(0, role)
         if table and declared.missing is not None and not (declared.is_series and role == "states"):
-            finite = replace(columns[role], sentinels=((np.inf, -np.inf),) * len(columns[role]))  # these may be codes
+            finite = replace(
+                _classed(columns[role], runs, declared), sentinels=((np.inf, -np.inf),) * len(columns[role])
+            )  # these may be codes
             whole = replace(table, values=np.concatenate([finite.read(run) for run in runs]))
             columns[role] = Columns.of(whole, role, declared.missing)
         if role != "controls" and not len(columns[role]):
             raise InputError(f"the {role} have no columns")
+    columns["states"] = _classed(columns["states"], runs, declared)
     if declared.is_series:
         columns["states"] = replace(columns["observations"], role="states")
     for name in declared.missing if isinstance(declared.missing, Mapping) else ():
         if name != ANY and not any(name in known.names for known in columns.values()):
             raise InputError(f"missing names {name!r}, which is not a column")
     return columns
+
+
+def _classed(columns: Columns, runs: Sequence[Run], declared: Declared) -> Columns:
+    if columns.role != "states" or declared.discrete is None:
+        return columns
+    keys = [declared.discrete] if isinstance(declared.discrete, str | int) else list(declared.discrete)
+    if keys and declared.is_series:
+        raise InputError("discrete names true states, and a plain series has none")
+    return columns.with_classes(keys, runs)
+
+
+def _discrete(columns: Columns, periods: Array, bounds: Array) -> Array:
+    """Which states are discrete."""
+    counts = np.array([len(columns.codes(j)) for j in range(len(columns))])
+    if (clashes := (counts > 0) & (np.isfinite(periods) | np.isfinite(bounds).any(1))).any():
+        raise InputError(f"{columns.names[clashes.argmax()]!r} is discrete, so it cannot be periodic or bounded")
+    if (combinations := counts.clip(1).prod(dtype=float)) > MOST_CLASSES:
+        raise InputError(f"the discrete states have {combinations:.0f} classes in all, and the most is {MOST_CLASSES}")
+    return counts > 0
 
 
 def _periods(columns: Columns, declared: Periods, setting: str) -> Array:
@@ -144,13 +171,14 @@ def declared_space(points: Array, columns: Columns, periodic: Periods, bounds: B
     return Space.around(points, periods, _bounds(columns, bounds, periods))
 
 
-def _clean(values: dict[str, Array], periods: dict[str, Array], bounds: Array) -> dict[str, int]:
+def _clean(values: dict[str, Array], periods: dict[str, Array], bounds: Array, is_discrete: Array) -> dict[str, int]:
     """Blank what cannot be used, in place, and count it."""
     states = values["states"]
     is_incomplete = np.isnan(states).any(1)
     is_outside = ((states < bounds[:, 0]) | (states > bounds[:, 1])).any(1) & ~is_incomplete
     states[is_incomplete | is_outside] = np.nan
     wild = {role: _is_wild(table, WILDNESS[role]) & np.isnan(periods[role]) for role, table in values.items()}
+    wild["states"] &= ~is_discrete
     states[wild["states"].any(1)] = np.nan
     for role in ("observations", "controls"):
         values[role][wild[role]] = np.nan

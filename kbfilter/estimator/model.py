@@ -23,7 +23,7 @@ from kbfilter.data.frame import Frame
 from kbfilter.data.recipe import Recipe, Rule
 from kbfilter.data.sequences import Batch, Table, read_batch
 from kbfilter.data.simulated import simulate_states
-from kbfilter.data.training import Bounds, Declared, Periods, Usage
+from kbfilter.data.training import Bounds, Declared, Discrete, Periods, Usage
 from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.embeddings.embedding import Embedding
 from kbfilter.embeddings.kernels import Kernel
@@ -61,6 +61,7 @@ class KernelBayesFilter:
     transition, sensor: a `Simulator`, a `GaussianModel` or (sensor only) a `Likelihood`; learned if None.
     periodic, periodic_observations, periodic_controls: `{name or index: period}` for angles.
     bounds: `{name or index: (low, high)}` for states; None is open.
+    discrete: the names or indexes of states that are classes, which may be numbers or text.
     missing: values that mean "no reading", for all observations or as `{name: values}`.
     memory: rates of the running averages of velocity that widen the state; `()` for none.
     power: tempers the likelihood where it is below 1.
@@ -80,6 +81,7 @@ class KernelBayesFilter:
         periodic_observations: Periods = None,
         periodic_controls: Periods = None,
         bounds: Bounds = None,
+        discrete: Discrete = None,
         missing: Missing = None,
         memory: Sequence[float] | None = None,
         power: float | None = None,
@@ -91,7 +93,7 @@ class KernelBayesFilter:
     ) -> None:
         self.rule, self.transition, self.sensor = rule, transition, sensor
         self.periodic, self.periodic_observations = periodic, periodic_observations
-        self.periodic_controls, self.bounds, self.missing = periodic_controls, bounds, missing
+        self.periodic_controls, self.bounds, self.discrete, self.missing = periodic_controls, bounds, discrete, missing
         self.memory, self.power, self.atoms, self.season = memory, power, atoms, season
         self.kernel, self.state_kernel, self.rng = kernel, state_kernel, rng
         self._fitted: Fitted | None = None
@@ -165,7 +167,7 @@ class KernelBayesFilter:
             % 2**63
         )
         declared = Declared(
-            self.periodic, self.bounds, self.periodic_observations, self.missing, self.periodic_controls
+            self.periodic, self.bounds, self.periodic_observations, self.missing, self.periodic_controls, self.discrete
         )
         with one_thread(), _bar(desc="fitting", unit=" candidates") as bar:
             self._fitted = learn(
@@ -395,7 +397,7 @@ class KernelBayesFilter:
         require_within("numbers in one result", count * states.space.size * sum(map(len, batch.runs)))
         if not all(map(len, batch.runs)):
             raise InputError("a path needs at least one row")
-        found = self._each(batch, lambda rows, shown: states.space.restore_within(draw(rows)[shown]))
+        found = self._each(batch, lambda rows, shown: states.restore(draw(rows)[shown]))
         return self._labelled(batch, found, *dims)
 
     def _planned(self, batch: Batch, future_controls: Any) -> list[tuple[Tracker, Table | None]]:

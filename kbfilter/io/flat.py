@@ -19,7 +19,7 @@ def flat_table(summary: xr.Dataset) -> pd.DataFrame:
     }
     for name in summary.data_vars:
         rest = [dim for dim in variables[name].dims if dim not in steps]
-        if set(rest) <= {"state", "state_other", "ci_bound"} and "time" in variables[name].dims:
+        if set(rest) <= {"state", "state_other", "ci_bound", "state_class"} and "time" in variables[name].dims:
             keys = list(product(*(variables[dim].to_numpy().tolist() for dim in rest)))
             columns = variables[name].transpose(*steps, *rest).to_numpy().reshape(-1, len(keys)).T
             headers = ("_".join([str(name).removeprefix("state_"), *key]) for key in keys)

@@ -47,6 +47,7 @@ def to_variables(stored: Stored, space: Space, frame: Frame) -> xr.Dataset:
 def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
     """By label, as xarray may have reordered or cut the dataset since."""
     described = json.loads(dataset.attrs["columns"])
+    described["classes"] = tuple(map(tuple, described.get("classes", ())))
     columns = Columns(**(described | {name: tuple(described[name]) for name in ("names", "units", "sentinels")}))
     dataset = dataset if "time" in dataset.dims else _with_time(dataset)
     names = list(map(str, dataset.get_index("state")))
@@ -62,7 +63,7 @@ def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
         return values.reshape(steps.size, *values.shape[steps.ndim :])
 
     mixture = Mixture(flat("component_weight"), flat("component_mean"), flat("component_cov")).trimmed()
-    space = Space(**{part: dataset[name].to_numpy() for part, name in SPACE.items()})
+    space = columns.discretised(Space(**{part: dataset[name].to_numpy() for part, name in SPACE.items()}))
     is_valid = (
         np.allclose(mixture.weights.sum(1), 1) and np.isfinite(mixture.means).all() and np.isfinite(mixture.roots).all()
     )

@@ -39,6 +39,8 @@ class PosteriorPlots:
     def density(self, state: State = 0, truth: Any = None, ci_prob: float = 0.9, ax: Axes | None = None) -> Axes:
         """One state's density over time, with the MAP and that state's side of the joint credible box."""
         ax, j, times = axes_or_new(ax), self._position(state), self._times
+        if self._whole.space.is_discrete[j]:
+            return self.classes(j, truth, ax)
         heights = self._shown.marginal(j).grid(300)
         ticks = heights[heights.dims[1]].to_numpy()
         peak = np.quantile(heights.to_numpy().max(1), 0.8)
@@ -64,6 +66,19 @@ class PosteriorPlots:
                 markersize=4 if is_short else 1,
                 label="truth",
             )
+        return self._finished(ax, j)
+
+    def classes(self, state: State = 0, truth: Any = None, ax: Axes | None = None) -> Axes:
+        """A discrete state's class probabilities over time, one band for each class."""
+        ax, j = axes_or_new(ax), self._position(state)
+        chances = self._shown.class_probabilities(j)
+        places = np.arange(chances.sizes["class"])
+        ax.pcolormesh(self._times, places, chances.to_numpy().T, cmap=SHADES, vmin=0, vmax=1, rasterized=True)
+        ax.plot(self._times, chances.to_numpy().argmax(1), "o", color=ORANGE, markersize=2, label="likeliest")
+        if truth is not None:
+            true = np.interp(self._truth(truth)[self._rows, j], self._columns.codes(j), places)
+            ax.plot(self._times, true + 0.15, "kx", markersize=2, label="truth")
+        ax.set_yticks(places, [plain(str(label)) for label in self._columns.classes[j]])
         return self._finished(ax, j)
 
     def fan(

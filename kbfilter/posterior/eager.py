@@ -15,6 +15,7 @@ from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.data.arguments import as_corner, as_count, as_path, as_points, as_probability
 from kbfilter.data.frame import Frame, gathered, without_zone
+from kbfilter.embeddings.classes import class_masses, log_spike_height, spikes
 from kbfilter.embeddings.embedding import Embedding, as_orders
 from kbfilter.embeddings.space import TURN, Space
 from kbfilter.embeddings.units import in_user_units
@@ -104,7 +105,22 @@ class Posterior:
 
     def mean(self) -> xr.DataArray:
         """(time, state). For an angle, the mean direction."""
-        return self._located(self._series.mean(), name="state_mean")
+        means = self.space.restore_within(self._series.mean())
+        return self.frame.label(means, "state", name="state_mean", in_units=True)
+
+    def class_probabilities(self, state: str | int = 0) -> xr.DataArray:
+        """(time, class) of a state that was declared discrete, with its classes sorted.
+
+        Every other result gives a text class as its place in this order.
+        """
+        columns = self.frame.columns
+        if not self.space.is_discrete[j := columns.position(state, "class_probabilities")]:
+            raise InputError(f"{columns.names[j]} has no classes; fit with discrete=[{columns.names[j]!r}]")
+        masses = self._density.marginal(np.array([j])).each(
+            lambda part, _: class_masses(part.mixture, 0, self.space.classes[j]), 64 * len(columns.classes[j])
+        )
+        labelled = self.frame.label(masses, "class", name="class_probability")
+        return labelled.assign_coords({"class": list(columns.classes[j])})
 
     def covariance(self) -> xr.DataArray:
         """(time, state, state_other)."""
@@ -142,7 +158,7 @@ class Posterior:
         """E f(x), by quadrature. `function` takes points (n, state) and returns (n,) or (n, ...)."""
 
         def evaluated(points: Array, _: Array) -> Array:
-            flat = self.space.restore(points).reshape(-1, points.shape[2])
+            flat = self.frame.columns.on_classes(self.space.restore(points)).reshape(-1, points.shape[2])
             values = np.asarray(function(flat), float)
             if values.shape[:1] != flat.shape[:1]:
                 raise InputError(
@@ -155,7 +171,8 @@ class Posterior:
 
     def entropy(self) -> xr.DataArray:
         """(time,), in nats."""
-        return self.frame.label(moments.entropy(self._density) + self.space.log_volume, name="entropy")
+        spiked = log_spike_height(self.space) - self.space.is_discrete.sum() / 2
+        return self.frame.label(moments.entropy(self._density) + spiked + self.space.log_volume, name="entropy")
 
     def map(self) -> xr.DataArray:
         """The highest point of the density (time, state)."""
@@ -194,6 +211,7 @@ class Posterior:
             if isinstance(axes, Mapping)
             else self._spanning(axes)
         )
+        sizes = list(map(len, lines))
         values = self._at(np.stack(np.meshgrid(*lines, indexing="ij"), -1).reshape(-1, len(lines)))
         dims = [f"{name}_" if name in self.frame.axes else name for name in self.states]
         labelled = self.frame.label(
@@ -211,7 +229,9 @@ class Posterior:
         space = self.space
         is_path = np.ndim(values) > 1 or (space.size == 1 and np.size(values) > 1)
         at = as_path(values, self.frame) if is_path else as_corner(values, self.frame.columns, np.nan, "values")
-        return self.frame.label(boxes.marginal_cdf(self._density, space.standardise(at)), "state", name="cdf")
+        return self.frame.label(
+            boxes.marginal_cdf(self._density, space.standardise(at) + self._margins), "state", name="cdf"
+        )
 
     def quantile(self, q: float | Sequence[float]) -> xr.DataArray:
         """(time, state), with a last dimension `quantile` if there are several."""
@@ -227,8 +247,8 @@ class Posterior:
         An angle runs upwards from `lower`, through the seam if need be.
         """
         space, frame = self.space, self.frame
-        low = space.standardise(as_corner(lower, frame.columns, -np.inf, "lower", frame.shape))
-        high = space.standardise(as_corner(upper, frame.columns, np.inf, "upper", frame.shape))
+        low = space.standardise(as_corner(lower, frame.columns, -np.inf, "lower", frame.shape)) - self._margins
+        high = space.standardise(as_corner(upper, frame.columns, np.inf, "upper", frame.shape)) + self._margins
         if ((high < low) & ~space.angles).any():
             raise InputError("a box's lower corner must not be above its upper corner")
         if (space.angles & (np.isinf(low) != np.isinf(high))).any():
@@ -291,14 +311,19 @@ class Posterior:
         box = self.credible_box(ci_prob)
         parts = {part.name: part for part in (self.mean(), self.std(), self.covariance(), self.map(), box)}
         parts["box_mass"] = self.frame.label(box.coords.variables["box_mass"].to_numpy().ravel())
-        return without_zone(gathered(parts | self._diagnostics(), ci_prob=ci_prob, settings=self._settings))
+        return without_zone(
+            gathered(parts | self._classes() | self._diagnostics(), ci_prob=ci_prob, settings=self._settings)
+        )
 
     def to_dataset(self, ci_prob: float = 0.9, grid: Axes | None = None) -> xr.Dataset:
         """What `save` writes: the summary, the stored form, and with `grid` each state's marginal density."""
         stored = without_zone(results.to_variables(self._series.stored(), self.space, self.frame))
         dataset = self.summary(ci_prob).assign({name: values.variable for name, values in stored.data_vars.items()})
         if grid is not None:
-            axes = grid if isinstance(grid, Mapping) else dict(zip(self.states, self._spanning(grid), strict=True))
+            axes = grid
+            if not isinstance(axes, Mapping):  # classes repeat, to fill their line
+                lines = (np.sort(np.resize(line, axes)) for line in self._spanning(axes))
+                axes = dict(zip(self.states, lines, strict=True))
             if set(axes) != set(self.states) or len({np.size(ticks) for ticks in axes.values()}) > 1:
                 raise InputError(f"a stored grid needs equally many points for each of {', '.join(self.states)}")
             densities = np.stack([self.grid({name: axes[name]}) for name in self.states], -2)
@@ -331,10 +356,27 @@ class Posterior:
         return Posterior(self._series.take(steps), frame, self._settings)
 
     def _located(self, standard: Array, *dims: str, name: str | None = None) -> xr.DataArray:
-        return self.frame.label(self.space.restore_within(standard), *dims, "state", name=name, in_units=True)
+        return self.frame.label(self._restored(standard), *dims, "state", name=name, in_units=True)
+
+    def _restored(self, standard: Array) -> Array:
+        return self.frame.columns.on_classes(self.space.restore_within(standard))
+
+    @property
+    def _margins(self) -> Array:
+        """An end that lies on a class takes in the whole of it."""
+        return 8 * spikes(self.space)
+
+    def _classes(self) -> dict[str, xr.DataArray]:
+        """Every discrete state's probabilities side by side, labelled "state=class"."""
+        chances = {self.states[j]: self.class_probabilities(j) for j in np.flatnonzero(self.space.is_discrete)}
+        if not chances:
+            return {}
+        labels = [f"{name}={label}" for name, own in chances.items() for label in own["class"].values]
+        table = self.frame.label(np.concatenate(list(chances.values()), -1).reshape(-1, len(labels)), "state_class")
+        return {"class_probability": table.assign_coords(state_class=labels)}
 
     def _restored_ends(self, standard: Array) -> Array:
-        return self.space.restore_within(standard.mT).mT
+        return self._restored(standard.mT).mT
 
     def _at(self, points: Array) -> Array:
         require_within("numbers in one result", np.prod(self.frame.shape, dtype=float) * len(points), SELECT_FEWER)
@@ -344,4 +386,5 @@ class Posterior:
 
     def _spanning(self, count: int) -> list[Array]:
         low, high = boxes.span(self._density)
-        return list(self.space.restore_within(np.linspace(low, high, count)).T)
+        lines = self.space.restore_within(np.linspace(low, high, count)).T
+        return [self.frame.columns.codes(j) if self.space.is_discrete[j] else line for j, line in enumerate(lines)]

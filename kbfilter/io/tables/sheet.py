@@ -78,6 +78,11 @@ class Sheet:
         self._require(name, ~np.isinf(values.to_numpy()), "is infinite; leave a missing value empty")
         return values
 
+    def text(self, name: str) -> Column:
+        """Only an empty cell is missing, as a class may well be called "none"."""
+        column = self.cells[name].astype("string").str.strip().replace("", None)
+        return column.astype(object).where(column.notna(), None)
+
     def labels(self, name: str) -> Column:
         column = self.cells[name].astype("string").str.strip().replace("", None)
         self._require(name, column.notna(), "is empty, and every row needs a label here")

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from kbfilter.selection.families import analogue, decoder, gaussian, joint, points, published
+from kbfilter.selection.families import analogue, chain, decoder, gaussian, joint, points, published
 from kbfilter.selection.family import Family
 
 FAMILIES: list[type[Family[Any]]] = [
+    chain.ChainFamily,
     gaussian.GaussianFamily,
     points.PointFamily,
     analogue.AnalogueFamily,
