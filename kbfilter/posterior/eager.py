@@ -20,7 +20,7 @@ from kbfilter.embeddings.embedding import Embedding, as_orders
 from kbfilter.embeddings.space import TURN, Space
 from kbfilter.embeddings.units import in_user_units
 from kbfilter.io import files, results
-from kbfilter.recovery import boxes, modes, moments
+from kbfilter.recovery import boxes, marginals, masses, modes, moments
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.series import Series
 
@@ -180,8 +180,8 @@ class Posterior:
 
     def modes(self) -> xr.Dataset:
         """`location` (time, mode, state) and `mass` (time, mode), heaviest first. NaN and 0 pad the rest."""
-        places, masses = modes.modes(self._density)
-        return gathered({"location": self._located(places, "mode"), "mass": self.frame.label(masses, "mode")})
+        places, shares = modes.modes(self._density)
+        return gathered({"location": self._located(places, "mode"), "mass": self.frame.label(shares, "mode")})
 
     def density(self, points: Any) -> xr.DataArray:
         """(time, point) at `points` (point, state)."""
@@ -230,13 +230,13 @@ class Posterior:
         is_path = np.ndim(values) > 1 or (space.size == 1 and np.size(values) > 1)
         at = as_path(values, self.frame) if is_path else as_corner(values, self.frame.columns, np.nan, "values")
         return self.frame.label(
-            boxes.marginal_cdf(self._density, space.standardise(at) + self._margins), "state", name="cdf"
+            marginals.marginal_cdf(self._density, space.standardise(at) + self._margins), "state", name="cdf"
         )
 
     def quantile(self, q: float | Sequence[float]) -> xr.DataArray:
         """(time, state), with a last dimension `quantile` if there are several."""
         levels = np.array([as_probability(level, "a quantile") for level in np.ravel(q)])
-        found = boxes.marginal_quantiles(self._density, levels)
+        found = marginals.marginal_quantiles(self._density, levels)
         labelled = self.frame.label(self._restored_ends(found), "state", "quantile", in_units=True)
         labelled = labelled.assign_coords(quantile=levels)
         return labelled if np.ndim(q) else labelled.isel(quantile=0)
@@ -256,25 +256,29 @@ class Posterior:
         low, high = (
             np.broadcast_to(end, (len(self._density), space.size)) for end in (low, high + TURN * (high < low))
         )
-        return frame.label(boxes.probability(self._density, low, high), name="probability")
+        return frame.label(masses.probability(self._density, low, high), name="probability")
 
     def credible_interval(self, ci_prob: float = 0.9) -> xr.DataArray:
-        """Equal-tailed intervals (time, state, ci_bound), each of which holds `ci_prob` on its own."""
+        """Equal-tailed intervals (time, state, ci_bound), each of which holds `ci_prob` on its own.
+
+        Where the density piles up against a bound, the interval slides up to that bound.
+        """
         mass = as_probability(ci_prob, "ci_prob")
-        ends = boxes.marginal_quantiles(self._density, np.array([1 - mass, 1 + mass]) / 2)
+        ends = marginals.equal_intervals(self._density, mass)
         return self.frame.label(self._restored_ends(ends), "state", "ci_bound", name="state_interval", in_units=True)
 
     def credible_box(self, ci_prob: float = 0.9, kind: Literal["equal", "smallest"] = "equal") -> xr.DataArray:
         """Boxes (time, state, ci_bound) that hold `ci_prob` jointly. The coordinate `box_mass` gives what each holds.
 
-        "equal" cuts the same tail off every face. "smallest" searches for the least volume.
+        "equal" cuts the same tail off every face, unless the density piles up against a bound there.
+        "smallest" searches for the least volume.
         """
         if kind not in ("equal", "smallest"):
             raise InputError(f"kind must be 'equal' or 'smallest', not {kind!r}")
         ends, held = boxes.box(self._density, as_probability(ci_prob, "ci_prob"), kind == "smallest")
-        masses = (tuple(self.frame.axes), held.reshape(self.frame.shape))
+        box_mass = (tuple(self.frame.axes), held.reshape(self.frame.shape))
         return self.frame.label(
-            self._restored_ends(ends), "state", "ci_bound", name="state_box", in_units=True, box_mass=masses
+            self._restored_ends(ends), "state", "ci_bound", name="state_box", in_units=True, box_mass=box_mass
         )
 
     def highest_density_region(self, ci_prob: float = 0.9, axes: Axes | None = None) -> xr.Dataset:
@@ -385,6 +389,6 @@ class Posterior:
         return np.asarray(np.exp(logs, out=logs))
 
     def _spanning(self, count: int) -> list[Array]:
-        low, high = boxes.span(self._density)
+        low, high = marginals.span(self._density)
         lines = self.space.restore_within(np.linspace(low, high, count)).T
         return [self.frame.columns.codes(j) if self.space.is_discrete[j] else line for j, line in enumerate(lines)]

@@ -5,10 +5,8 @@ import numpy as np
 from kbfilter.core.arrays import Array
 from kbfilter.embeddings.space import TURN, Space
 from kbfilter.recovery.density import Density
-from kbfilter.recovery.marginals import intervals, marginal_cdf, marginal_quantiles, reported, span
-from kbfilter.recovery.masses import mass_by_conditioning, mass_by_tails, probability
-
-__all__ = ["box", "holds", "marginal_cdf", "marginal_quantiles", "probability", "span"]
+from kbfilter.recovery.marginals import intervals, reported
+from kbfilter.recovery.masses import mass_by_conditioning, mass_by_tails
 
 POINTS = 512
 MOST_ATTEMPTS = 12

@@ -98,7 +98,7 @@ class DecoderTraining:
     @cached_property
     def _targets(self) -> Targets:
         space = self.examples.space
-        return Targets.fit(self.examples.states[self.examples.known, : space.size], space.angles)
+        return Targets.fit(self.examples.states[self.examples.known, : space.size], space.angles, space.is_discrete)
 
     @cached_property
     def _recruitment(self) -> tuple[Recruitment, Array]:

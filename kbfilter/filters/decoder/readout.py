@@ -35,9 +35,10 @@ class Targets:
     classes: Array  # (class, coordinate), 0 in the continuous ones; there is a single class if all are continuous
 
     @classmethod
-    def fit(cls, states: Array, angles: Array) -> "Targets":
+    def fit(cls, states: Array, angles: Array, is_discrete: Array) -> "Targets":
         is_few = np.array([len(np.unique(column)) <= FEW_VALUES for column in states.T])
         is_few &= len(np.unique(states * is_few, axis=0)) <= MOST_CLASSES
+        is_few |= is_discrete
         return cls(~is_few, angles[~is_few], np.unique(states * is_few, axis=0))
 
     def encode(self, states: Array) -> Array:
