@@ -74,6 +74,7 @@ def test_a_gap_widens_the_density_and_lowers_trust_until_it_is_forgotten(decoder
         rows.observations[200:300] = np.nan if kind == "missing" else 1e30
     density, trust = filtered(decoder, rows)
     spreads = np.sqrt(density.covariance()[:, 0, 0])
+    assert trust[:200] == pytest.approx(1)
     assert spreads[299] > 0.5 and trust[299] < 0.1
     assert spreads[-1] < 0.15 and trust[-1] > 0.95
 

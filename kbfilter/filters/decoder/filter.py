@@ -19,7 +19,7 @@ import numpy as np
 from kbfilter.core.arrays import Array, blocks
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Belief, Rows
-from kbfilter.filters.decoder.channels import Channels
+from kbfilter.filters.decoder.channels import SPANS, Channels
 from kbfilter.filters.decoder.committee import Committee, Memories, Recruitment
 from kbfilter.filters.decoder.readout import Readout, Targets
 from kbfilter.filters.protocol import Filter, Trace
@@ -53,14 +53,15 @@ class Decoder(Filter[DecoderState]):
         return DecoderState(None, self.committee.start, prior is not None)
 
     def run(self, state: DecoderState, rows: Rows) -> tuple[Trace, DecoderState]:
-        """Trust falls with the share of the state that is unknown for want of readings."""
+        """Trust falls with the share of the state that gaps have left unknown. At the start, every filter is cold."""
         inputs, coldness, memory = self.channels(rows, state.channels)
         fresh, memories, parts = rows.elapsed == np.inf, state.learners, []
         for block in blocks(len(rows), 8000):
             estimates, memories = self.committee(inputs[block], coldness[block], fresh[block], memories)
             parts.append(estimates)
-        density, unknown = self.readout(coldness, self.committee.curved.shares, np.concatenate(parts, 1))
-        trust = np.maximum(1 - unknown, 1e-5) ** 4
+        density = self.readout(coldness, self.committee.curved.shares, np.concatenate(parts, 1))
+        from_gaps = coldness - (1 - 1 / SPANS) ** (rows.numbers[:, None] + 1)
+        trust = (1 - self.readout.unknown(from_gaps)[:, 0]).clip(1e-5, 1) ** 4
         if state.has_prior:
             trust *= (rows.numbers / PRIOR_ROWS).clip(1e-20, 1) ** 8
         trace = Trace(Gaussians(density), np.full(len(rows), np.nan), trust)

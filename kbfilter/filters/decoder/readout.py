@@ -140,9 +140,8 @@ class Readout:
         means[..., free], covariances[..., free[:, None], free] = shape.means - shape.mean(), shape.covariances
         return cls(targets, spread, Mixture(shape.weights, means, covariances), variances, floor, power, ignorance)
 
-    def __call__(self, coldness: Array, shares: Array, estimates: Array) -> tuple[Mixture, Array]:
-        """The densities, and how much of the state is unknown for want of readings, from 0 to 1."""
-        targets, noise, unknown = self.targets, self.noise, (coldness * self.ignorance).sum(1, keepdims=True)
+    def __call__(self, coldness: Array, shares: Array, estimates: Array) -> Mixture:
+        targets, noise, unknown = self.targets, self.noise, self.unknown(coldness)
         mean, centres, disagreements = _consensus(targets, shares, estimates)
         places, scales = np.zeros((len(mean), noise.size)), np.ones((len(mean), 1, noise.size))
         if self.spread is not None:
@@ -154,7 +153,11 @@ class Readout:
             chances = (1 - unknown) * _chances(targets.votes(mean), self.floor, self.power) + unknown / count
             weights, covariances = weights[:, None] * chances[..., None], np.tile(covariances, (1, count, 1, 1))
         means = (means[:, None] + targets.classes[:, None]).reshape(len(mean), -1, noise.size)
-        return Mixture(weights.reshape(len(mean), -1), means, covariances), unknown[:, 0]
+        return Mixture(weights.reshape(len(mean), -1), means, covariances)
+
+    def unknown(self, coldness: Array) -> Array:
+        """(row, 1) the share of the state's variance that is unknown for want of readings."""
+        return np.asarray((coldness * self.ignorance).sum(1, keepdims=True))
 
     def without(self, fold: int) -> "Readout":
         return replace(self, spread=self.spread and replace(self.spread, forest=self.spread.forest.without(fold)))
