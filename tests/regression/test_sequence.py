@@ -21,7 +21,7 @@ NOW = Bank.averages(np.ones(1))
 def runs_of(inputs, targets):
     rows = np.arange(len(inputs))
     inputs, targets = (np.ascontiguousarray(part.reshape(len(rows), -1), np.float32) for part in (inputs, targets))
-    return Runs(inputs, rows == 0, targets, np.ones(len(rows)), rows * 8 // len(rows) % 4)
+    return Runs(inputs, rows == 0, targets, *np.ones((2, len(rows))), rows * 8 // len(rows) % 4)
 
 
 def unexplained(runs, fit):

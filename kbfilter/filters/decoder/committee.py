@@ -24,7 +24,7 @@ LINEAR_FEATURES, CURVED_FEATURES = 320, 256
 LAGUERRE_SPANS = (1, 3, 10, 30)
 ORDER, FEW_CHANNELS = 8, 16  # poles are identified only for few channels
 LONGEST_SPAN = 150
-BLEND = 4  # the sharpness with which kinds of learner are averaged; they err in different ways, so it is low
+BLEND = 3  # the sharpness with which kinds of learner are averaged; they err in different ways, so it is low
 LEAST_SHARE = 0.05
 POOLING = 0.8  # discounts the network's held-out loss, as it gains most from averaging the folds' models
 
@@ -81,7 +81,6 @@ class Recruitment:
 
     runs: Runs
     coldness: Array  # (row, span)
-    is_replay: Array  # (row,) the rows that repeat others from a cold start
 
     def committee(self, has_network: bool) -> Fit[Committee]:
         """The held-out estimates are (learner, row, output)."""
@@ -99,9 +98,8 @@ class Recruitment:
     @cached_property
     def _linear(self) -> Fit[Panel]:
         # No fixed filter can serve both a cold start and a long run, so these learn the long run.
-        weights = self.runs.weights * ~self.is_replay * (1 - self.coldness.mean(1))
         axes = _principal_axes(self.runs, LINEAR_CHANNELS)
-        runs = replace(self.runs, inputs=_along(self.runs.inputs, axes), weights=weights / weights.max())
+        runs = replace(self.runs, inputs=_along(self.runs.inputs, axes), weights=self.runs.stakes)
         channels = runs.inputs.shape[1]
         banks = [Bank.laguerre(span, np.clip(LINEAR_FEATURES // channels, 2, 16)) for span in LAGUERRE_SPANS]
         fits = [
@@ -125,7 +123,7 @@ class Recruitment:
     def _curved(self) -> list[Fit[Learner]]:
         runs = self._runs
         size = int(np.clip(CURVED_FEATURES // runs.inputs.shape[1], 4, 10))
-        averages = Bank.averages(np.geomspace(1, np.clip((~self.is_replay).sum() / 15, 4, LONGEST_SPAN), size))
+        averages = Bank.averages(np.geomspace(1, np.clip(np.count_nonzero(runs.stakes) / 15, 4, LONGEST_SPAN), size))
         recent = Bank.laguerre(3, size)
         spreads = recent(runs.inputs, runs.fresh)[0].reshape(len(runs.inputs), size, -1).std((0, 2))
         recent = recent.scaled(0.8 ** np.arange(size) / (spreads + 1e-6))

@@ -116,9 +116,11 @@ class DecoderTraining:
         states = examples.states[sources, : examples.space.size]
         is_known, early = np.isfinite(states).all(1), np.tile(1 / (np.arange(replays.shape[1]) + 5), len(replays))
         weights = is_known * np.r_[np.ones(len(whole)), (REPLAY_SHARE * len(whole) * early / early.sum()).clip(max=1)]
-        targets = self._targets.encode(states := np.nan_to_num(states))
-        runs = Runs(inputs, np.isinf(rows.elapsed), targets.astype(np.float32, "C"), weights, examples.folds[sources])
-        return Recruitment(runs, coldness, is_replay), states
+        targets = self._targets.encode(states := np.nan_to_num(states)).astype(np.float32, "C")
+        # The errors of a cold start are mostly beyond help, and would drown the differences between fits.
+        stakes = is_known * ~is_replay * (1.001 - coldness[:, -2]) ** 2
+        runs = Runs(inputs, np.isinf(rows.elapsed), targets, weights, stakes / stakes.max(), examples.folds[sources])
+        return Recruitment(runs, coldness), states
 
     def _stretches(self, count: int, length: int) -> Array:
         """Rows (stretch, row), spread over those with a state."""

@@ -41,6 +41,7 @@ class Runs:
     fresh: Array  # (row,) where a run starts
     targets: Array  # (row, output), in single precision
     weights: Array  # (row,) from 0, where the target is unknown, to 1
+    stakes: Array  # (row,) the same, for judging between fits
     folds: Array  # (row,)
 
     def sample(self, most: int) -> Array:
@@ -66,7 +67,7 @@ class Runs:
 
     def losses(self, estimates: Array) -> Array:
         """Mean squared errors (..., output) of `estimates` (..., row, output)."""
-        return np.asarray(self.weights @ (estimates - self.targets) ** 2 / self.weights.sum() + 1e-12)
+        return np.asarray(self.stakes @ (estimates - self.targets) ** 2 / self.stakes.sum() + 1e-12)
 
 
 def shares_by_loss(losses: Array, sharpness: float) -> Array:

@@ -145,11 +145,11 @@ def _trained(runs: Runs, fold: int, jitter: float) -> Array:
 
 def _checks(runs: Runs, fold: int) -> tuple[Array, Array]:
     """Streams (row, stream) that end in the fold's own rows, and the weight of each row in the check."""
-    own = runs.sample(len(runs.folds))
-    own = np.sort(own[runs.folds[own] == fold]) if fold in runs.folds[own] else np.zeros(1, int)
+    stakes = runs.stakes * (runs.folds == fold)
+    own = np.flatnonzero(stakes) if stakes.any() else np.zeros(1, int)
     ends = own[(np.arange(1, STREAMS + 1) * len(own) - 1) // STREAMS]
     rows = (ends + np.arange(-CHECKED_ROWS // STREAMS, 1)[:, None]) % len(runs.folds)
-    return rows, runs.weights[rows] * (runs.folds[rows] == fold) * (np.arange(len(rows)) >= len(rows) // 2)[:, None]
+    return rows, stakes[rows] * (np.arange(len(rows)) >= len(rows) // 2)[:, None]
 
 
 def _flat(values: Array) -> Array:
