@@ -16,6 +16,7 @@ from kbfilter.regression.trend import MOST_ROWS
 
 BLOCKS = 5 * FOLDS
 SHORTEST_BLOCK = 45  # rows; its neighbours give away too much of a shorter one
+LARGEST_RUN = 0.6  # of the rows; without a larger one, too little would be left to learn from
 LEAST_TRANSITIONS = 5
 
 
@@ -66,11 +67,19 @@ class Examples:
 
     @cached_property
     def folds(self) -> Array:
-        """Each row's fold: a quarter of the time, as a slow error would give a shorter stretch away to its neighbours.
-        Many short runs are dealt in turn instead, so that every kind of run is among those that are learned from."""
-        count = self.blocks.max() + 1
-        has_many_runs = np.isinf(self.rows.elapsed).sum() >= 2 * FOLDS
-        return np.asarray(self.blocks % FOLDS if has_many_runs or count < FOLDS else self.blocks * FOLDS // count)
+        """Each row's fold. Runs stay whole unless one dominates, as the next run will differ as they do. Otherwise a
+        fold is a quarter of the time, as a slow error would give a shorter stretch away to its neighbours."""
+        count, runs = self.blocks.max() + 1, np.isinf(self.rows.elapsed).cumsum() - 1
+        sizes = np.bincount(runs[self.known], minlength=runs[-1] + 1)
+        if len(sizes) >= BLOCKS or count < FOLDS:
+            return np.asarray(self.blocks % FOLDS)
+        if sizes.max() > LARGEST_RUN * sizes.sum():
+            return np.asarray(self.blocks * FOLDS // count)
+        loads, dealt = np.zeros(FOLDS), np.zeros(len(sizes), int)
+        for run, size in enumerate(sizes):
+            dealt[run] = loads.argmin()
+            loads[dealt[run]] += size
+        return np.asarray(dealt[runs])
 
     @property
     def observation_angles(self) -> Array:

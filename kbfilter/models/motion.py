@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, evenly, pad_to, scattered
+from kbfilter.core.arrays import Array, evenly, pad_to, scattered, systematic_indices
 from kbfilter.core.tags import stored
 from kbfilter.models.examples import Examples
 from kbfilter.regression.committee import Committee
@@ -16,6 +17,7 @@ from kbfilter.regression.products import Units
 from kbfilter.regression.trend import MOST_ROWS, Trend, fit_trend
 
 GUESSES = 32
+COAST = 50  # steps
 
 
 class Motion(Protocol):
@@ -109,12 +111,20 @@ class LearnedMotion:
         """The velocity's centre and spread. An unknown control is averaged over, and widens the spread."""
         if not math.isnan(control.sum()):
             return self.trend(self.inputs(points, control, elapsed, 0))
-        guesses = np.where(
-            np.isnan(control), self.usual_controls.T[evenly(len(self.usual_controls.T), GUESSES)], control
-        )
-        inputs = np.hstack([self.inputs(points, np.nan_to_num(guess), elapsed, 0) for guess in guesses])
+        usual, weights = self._guesses
+        guesses = np.where(np.isnan(control), usual, control)
+        inputs = np.hstack([self.inputs(points, guess, elapsed, 0) for guess in guesses])
         centres, spreads = (part.reshape(len(part), len(guesses), -1) for part in self.trend(inputs))
-        return centres.mean(1), np.sqrt((spreads**2).mean(1) + centres.var(1))
+        centre = weights @ centres
+        return centre, np.sqrt(weights @ (spreads**2 + (centres - centre[:, None]) ** 2))
+
+    @cached_property
+    def _guesses(self) -> tuple[Array, Array]:
+        """A few of the usual controls and their weights. Large ones are favoured, so that rare pulses are among them."""
+        usual = self.usual_controls[:, self.usual_controls[0].argsort()].astype(float)
+        sizes = 1 + (usual**2).mean(0)
+        chosen = systematic_indices(sizes, GUESSES)
+        return usual.T[chosen], 1 / sizes[chosen] / (1 / sizes[chosen]).sum()
 
     def residuals(self, examples: Examples, rows: Array) -> Array:
         """Held out, of the moves into `rows` (row, coordinate), in units of the local spread."""
@@ -124,6 +134,18 @@ class LearnedMotion:
             held = folds == fold
             centre[:, held], spread[:, held] = self.trend.without(fold)(np.nan_to_num(inputs[:, held]))
         return np.where(np.isfinite(inputs).all(0), (examples.velocities[rows].T - centre) / spread, np.nan).T
+
+    def coasting_error(self, examples: Examples) -> float:
+        """The squared error after many steps with the true controls and no readings."""
+        later, size = examples.driven_arrivals(), examples.space.size
+        origins = later[:-COAST][later[COAST:] - later[:-COAST] == COAST]
+        origins = origins[evenly(len(origins), 100)]
+        points, rates = examples.states[origins].T.copy(), np.repeat(self.memory, size)[:, None]
+        for rows in origins + np.arange(1, 1 + COAST * bool(len(origins)))[:, None]:
+            velocity = self.trend(np.r_[points, examples.drives(rows).T])[0]
+            points[:size] += velocity * examples.rows.elapsed[rows]
+            points[size:] += rates * (np.tile(velocity, (len(self.memory), 1)) - points[size:])
+        return float((examples.space.difference(points[:size].T, examples.states[origins + COAST, :size]) ** 2).sum())
 
     def finest_spread(self, inputs: Array) -> Array:
         """The narrowest that the noise commonly gets in each coordinate, given the others."""

@@ -11,6 +11,7 @@ from kbfilter.selection.settings import Settings
 
 MEMORIES = ((1.0,), (0.5, 0.1))
 POWERS = (1.0, 0.6, 0.35, 0.2, 0.1)
+UNSTABLE = 3.0  # times the squared error of coasting with no memory
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,23 @@ class Parts:
 
     def motion(self, memory: Memory = NO_MEMORY) -> Motion:
         if (key := Memory(memory.rates)) not in self._motions:
-            self._motions[key] = self.settings.motion or LearnedMotion.fit(self.widened(key))
+            self._motions[key] = self.settings.motion or self._stable_motion(key)
         return self._motions[key]
 
     def sensor(self, memory: Memory = NO_MEMORY) -> SensorBank:
         if memory not in self._sensors:
             self._sensors[memory] = self.settings.sensor or SensorBank.fit(self.widened(memory))
         return self._sensors[memory]
+
+    def _stable_motion(self, memory: Memory) -> LearnedMotion:
+        """Products that feed the memory back into itself can fit single steps well, and yet run away in a gap."""
+        examples = self.widened(memory)
+        motion, plain = LearnedMotion.fit(examples), self.motion() if memory.rates else None
+        if isinstance(plain, LearnedMotion) and motion.coasting_error(examples) > UNSTABLE * plain.coasting_error(
+            self.examples
+        ):
+            return LearnedMotion.fit(examples, examples.rank)
+        return motion
 
     def _motion_score(self, rates: tuple[float, ...]) -> float:
         motion = self.motion(Memory(rates))

@@ -134,7 +134,7 @@ def test_an_unlogged_velocity_is_found():
     position = ["east", "north"]
     free, fixed = (
         kb.KernelBayesFilter(rng=0, **given).fit(train.states[position], train.observations)
-        for given in ({}, {"memory": ()})
+        for given in ({}, {"memory": (), "rule": "residual", "atoms": 2048})  # particles, which have no hidden errors
     )
     assert "memory" in repr(free) and "memory" not in repr(fixed)
     scores = [model.filter(test.observations).log_density(test.states).mean() for model in (free, fixed)]
@@ -185,7 +185,7 @@ def test_a_saturating_sensor():
 
 def test_a_filter_tied_to_the_training_states_widens_when_they_run_out():
     model = kb.KernelBayesFilter("analogue", rng=0).fit(*wander(1000, 0))
-    posterior = model.filter(np.r_[np.zeros(20), np.full(20, 6.0)])
+    posterior = model.filter(np.random.default_rng(0).normal(np.repeat([0, 6], 20), 0.1))
     assert posterior.diagnostics()["lost"][-10:].all()
     assert posterior.std()[-1] > 4 * posterior.std()[15]
 

@@ -168,15 +168,14 @@ def correct(
                 updated[k, i] += pull * shared[i]
                 for m in range(width):
                     after[k, i, m] -= sharpness * shared[i] * shared[m]
-    best, total, posterior = 0, 0.0, np.empty(count)
+    peak, best, plain, total, posterior = logs.max(), 0, 1e-300, 1e-300, np.empty(count)
     for k in range(count):
-        logs[k] += math.log(weights[k] + 1e-300)
-        best = k if logs[k] > logs[best] else best
+        posterior[k] = weights[k] * math.exp(power * (logs[k] - peak))
+        plain, total = plain + weights[k] * math.exp(logs[k] - peak), total + posterior[k]
+        best = k if posterior[k] > posterior[best] else best
     for k in range(count):
-        total += math.exp(logs[k] - logs[best])
-    for k in range(count):
-        posterior[k] = math.exp(logs[k] - logs[best]) / total
-    return posterior, updated, after, logs[best] + math.log(total), wild[best]
+        posterior[k] /= total
+    return posterior, updated, after, peak + math.log(plain), wild[best]
 
 
 @compiled
@@ -184,15 +183,15 @@ def _score(miss: float, variance: float, scale: float, shape: Array, power: floa
     """The log density of a miss, minus its first two derivatives, and the miss's square in standard deviations.
 
     Those derivatives give the exact mean and covariance under any noise (Masreliez 1975). The noise is a mixture, with
-    a Cauchy-like floor so that no one reading decides everything.
+    a Cauchy-like floor so that no one reading decides everything. A `power` below 1 widens the noise once the
+    plain noise has said which of its components is at work.
     """
     usual = variance
     for weight, _, own in shape:
-        usual += weight * own * scale**2 / power
+        usual += weight * own * scale**2
     total, pull, bend = 4e-6 / (1 + min(miss**2 / usual, 1024.0) / 64) / math.sqrt(usual), 0.0, 0.0
     for weight, mean, own in shape:
-        spread = variance + own * scale**2 / power
-        slope = (miss - mean * scale) / spread
-        density = weight * math.exp(-0.5 * min(slope**2 * spread, 200.0)) / math.sqrt(TURN * spread)
+        gap, plain, spread = miss - mean * scale, variance + own * scale**2, variance + own * scale**2 / power
+        density, slope = weight * math.exp(-0.5 * min(gap**2 / plain, 200.0)) / math.sqrt(TURN * plain), gap / spread
         total, pull, bend = total + density, pull + density * slope, bend + density * (1 / spread - slope**2)
     return math.log(total), pull / total, bend / total + (pull / total) ** 2, miss**2 / usual

@@ -60,7 +60,10 @@ class GaussianFamily(Family[GaussianSpec]):
         first = GaussianSpec(
             Memory(settings.memory or ()), hidden, settings.atoms or SPLITS[0], noise, settings.power or 1.0
         )
-        return list(dict.fromkeys([first, replace(first, memory=parts.memory) if parts.tests.any else first]))
+        specs = [first, replace(first, memory=parts.memory)] if hidden else [first]
+        if parts.tests.errors_persist:  # with no hidden state to soak it up, a lasting burst of error stays an outlier
+            specs.append(replace(first, hidden=False, motion_noise=1.0, power=settings.power or POWERS[3]))
+        return list(dict.fromkeys(specs))
 
     def build(self, spec: GaussianSpec) -> GaussianFilter:
         fitted = self._fitted(spec.memory, spec.hidden)
@@ -69,7 +72,7 @@ class GaussianFamily(Family[GaussianSpec]):
 
     def neighbours(self, spec: GaussianSpec) -> list[GaussianSpec | None]:
         settings, changes = self.settings, list[tuple[str, Any]]()
-        if spec.hidden:
+        if self.parts.tests.any:
             changes += [("motion_noise", noise) for noise in beside(spec.motion_noise, MOTION_NOISES)[::-1]]
             changes += [("power", None if settings.power else beside(spec.power, POWERS)[0])]
         changes += [("splits", None if settings.atoms else beside(spec.splits, SPLITS)[0])]
