@@ -120,7 +120,7 @@ class LearnedMotion:
 
     @cached_property
     def _guesses(self) -> tuple[Array, Array]:
-        """A few of the usual controls and their weights. Large ones are favoured, so that rare pulses are among them."""
+        """A few usual controls and their weights. Large ones are favoured, so that rare pulses are among them."""
         usual = self.usual_controls[:, self.usual_controls[0].argsort()].astype(float)
         sizes = 1 + (usual**2).mean(0)
         chosen = systematic_indices(sizes, GUESSES)

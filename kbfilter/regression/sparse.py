@@ -11,7 +11,7 @@ from scipy import fft
 
 from kbfilter.core.arrays import Array
 
-SIGNIFICANT = 4.0  # standard errors; hundreds of terms are tried, so fewer would let chance in
+SIGNIFICANT = 4.0  # standard errors, and one more for a product, as hundreds of those are tried
 MOST_TERMS = 48
 SHORTLIST = 60
 ROUNDS = 6
@@ -48,8 +48,9 @@ def stepwise(table: Array, target: Array, precision: Array, banned: int = 0) -> 
         pool = list(dict.fromkeys([*terms, *_shortlist(table, terms, residuals, weights)]))
         pool = [term for term in pool if not banned or term != (0, 0, banned)]
         features, rooted = evaluate(table, pool) * np.sqrt(weights), target * np.sqrt(weights)
-        added = _forward(features, rooted, np.count_nonzero(pool, axis=1))
-        kept, coefficients, errors = _backward(features[added], rooted)
+        degrees = np.count_nonzero(pool, axis=1)
+        added = _forward(features, rooted, degrees)
+        kept, coefficients, errors = _backward(features[added], rooted, degrees[added] > 1)
         earlier, terms = terms, [pool[added[k]] for k in kept]
         residuals = target - coefficients @ evaluate(table, terms)
         weights = precision * robust_weights(residuals * np.sqrt(precision))
@@ -97,7 +98,7 @@ def _forward(features: Array, target: Array, degrees: Array) -> list[int]:
             return added
 
 
-def _backward(features: Array, target: Array) -> tuple[list[int], Array, Array]:
+def _backward(features: Array, target: Array, is_product: Array) -> tuple[list[int], Array, Array]:
     """Drop the weakest term while it is not significant. Returns the rest, their coefficients and standard errors."""
     gram, pulls, kept = features @ features.T, features @ target, list(range(len(features)))
     inverse = np.linalg.inv(gram)
@@ -105,7 +106,7 @@ def _backward(features: Array, target: Array) -> tuple[list[int], Array, Array]:
     while True:
         inverse = np.linalg.inv(gram[np.ix_(kept, kept)])
         coefficients, errors = inverse @ pulls[kept], np.sqrt(inverse.diagonal() * inflation[kept]) + 1e-12
-        scores = np.r_[np.inf, (abs(coefficients) / errors)[1:]]
+        scores = np.r_[np.inf, (abs(coefficients) / errors - is_product[kept])[1:]]
         if scores.min() >= SIGNIFICANT:
             return kept, coefficients, errors
         del kept[scores.argmin()]
