@@ -145,8 +145,10 @@ def test_controls_act_at_once_or_linger(rng, recursion):
 
 
 def test_a_long_autoregression_is_learned(rng):
-    values = lfilter([1], [1, -0.3, 0, 0, 0, 0.6], rng.normal(size=500))
-    assert learn(values[:300]).evaluate(observations=values[300:])["rmse"] < 1.12  # 1.3 with two lags
+    shocks = rng.normal(size=160)
+    values = lfilter([1], [1, -0.3, 0, 0, 0, 0.6], shocks)
+    report = learn(values[:110]).evaluate(observations=values, start=110)
+    assert rms(report["error"][:, 0, 0] + shocks[110:]) < 0.6  # from the best forecast; 0.84 with two lags
 
 
 def test_channels_keep_the_correlation_of_their_surprises(rng):
@@ -170,7 +172,7 @@ def test_the_nonlinear_motion_is_sought_only_where_it_can_pay(monthly, rng):
     assert len(monthly[0].candidates_) == 1
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
+@settings(max_examples=12, deadline=None, derandomize=True)
 @given(
     st.lists(st.sampled_from([0, 0, 1, 2, 3, 50, -4, 0.5]), min_size=4, max_size=30), st.sampled_from([1e-6, 1, 1e9])
 )

@@ -1,13 +1,14 @@
 """Fit a series with no true states: a structural filter, mixed with a nonlinear motion on its lags where that pays.
 
-The search for that motion is costly, so it is made only if a quick regression finds that the structural
-filter's surprises could have been foreseen.
+The search for that motion is costly, so it is made only if the series oscillates by itself, or if a quick
+regression finds that the structural filter's surprises could have been foreseen.
 """
 
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
+from scipy.signal import detrend
 from scipy.spatial.distance import cdist
 
 from kbfilter.core.arrays import Array, evenly, scattered, solve_positive
@@ -28,6 +29,7 @@ from kbfilter.selection.trials import Trials
 
 LEAST_ROWS, MOST_ROWS = 60, 3000  # for the quick regression
 QUICK_LAGS, BUMPS, RIDGES, FOLDS = (1, 2, 4), 48, (0.03, 3.0), 5
+SWING = 0.25  # an autocorrelation that falls this far below 0 and then rises as far above marks an oscillation
 LEAST_GAIN, LEAST_NATS = 0.025, 8.0  # that it must gain on each held-out row, and on all
 
 
@@ -52,7 +54,7 @@ def _choose(trials: Trials, settings: Settings) -> tuple[Filter[Any], list[tuple
         return lags.member, [(lags.name, lags.score, 1.0)]
     trials.on_trial("structural")
     structural, score = fit_structural(examples, settings)
-    if not _is_foreseeable(structural, examples):
+    if not (_oscillates(structural, examples) or _is_foreseeable(structural, examples)):
         return structural, [(_name(structural), score, 1.0)]
     lags = fit_lags(trials, settings)
     share = lag_share(cast(Particles, lags.member.transition), lags.examples, structural)
@@ -64,6 +66,18 @@ def _choose(trials: Trials, settings: Settings) -> tuple[Filter[Any], list[tuple
 
 def _name(structural: StructuralFilter) -> str:
     return ", ".join(["structural", *(f"season {period:g}" for period in structural.periods)])
+
+
+def _oscillates(structural: StructuralFilter, examples: Examples) -> bool:
+    """Whether a channel swings regularly with no season to drive it. Few linear systems keep that up."""
+    values = examples.states[examples.known[-MOST_ROWS:]]
+    if len(structural.periods) or len(values) < 2 * LEAST_ROWS:
+        return False
+    values = detrend(values, 0)
+    correlations = np.array([np.vecdot(values[lag:], values[:-lag], axis=0) for lag in range(1, len(values) // 10)])
+    correlations /= (values**2).sum(0) + 1e-12
+    has_swung = np.minimum.accumulate(correlations) < -SWING
+    return bool((has_swung & (correlations > SWING)).any())
 
 
 def _is_foreseeable(structural: StructuralFilter, examples: Examples) -> bool:

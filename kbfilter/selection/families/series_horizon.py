@@ -55,7 +55,7 @@ def lag_share(atoms: Particles, lagged: Examples, structural: StructuralFilter) 
         points = structural.run(state, replace(ahead, observations=np.nan * ahead.observations))[0].cloud.atoms()[0]
         other[k] = points[..., scattered(points.shape[2], ATOMS)] - lagged.states[end : end + horizon, :size, None]
     within, between, without = _distance(own, own), _distance(own, other), _distance(other, other)
-    shares = np.linspace(0, 1, 11)[:, None, None]
+    shares = np.arange(11)[:, None, None] / 10
     losses = shares * abs(own).mean((0, 3)) + (1 - shares) * abs(other).mean((0, 3))
     losses -= (shares**2 * within + (1 - shares) ** 2 * without) / 2 + shares * (1 - shares) * between
     return float(shares.flat[np.log(losses.clip(1e-30)).mean((1, 2)).argmin()])

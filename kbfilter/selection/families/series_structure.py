@@ -45,7 +45,7 @@ LONG_CYCLE_PRIOR = PRIOR | {
     "settled": (0.0, 1.0),
 }
 MOST_LAGS = 24
-LONG_CYCLE_COST, LAG_COST = 6.0, 2.0  # nats; it absorbs the noise, so it must pay clearly
+LONG_CYCLE_COST, LAG_COST = 6.0, 1.5  # nats; it absorbs the noise, so it must pay clearly
 PILOT_EXPONENTS = np.array([0.4, 0.0, 1.0])  # seasons are sought under the first, and the rough fit takes the best
 MOST_ROWS = 20_000  # the latest
 SAMPLED_ROWS, SAMPLED_HARMONICS = 1200, 14  # the draws see no more; weaker harmonics are subtracted first
@@ -205,10 +205,11 @@ def _burg(readings: _Readings) -> tuple[Array, float]:
         if np.isfinite(ahead + behind).sum() < count / 4:
             break
         partial = 2 * np.nansum(ahead * behind) / np.nansum(ahead**2 + behind**2)
+        partial *= -np.expm1(-count * partial**2 / 2)  # one that is within its own uncertainty is shrunk
         ahead, behind = ahead - partial * behind, behind - partial * ahead
         partials.append(np.clip(partial, -0.999999, 0.999999))
         variances.append(np.nanmean(ahead**2))
-    order = int(np.argmin(count / 2 * np.log(variances) + LAG_COST * np.arange(len(variances))))
+    order = int(np.argmin(count / 2 * np.log(variances) + np.arange(len(variances))))  # Akaike's criterion
     order = order and max(order, len(PARTIALS_PRIOR))
     return np.array(partials[:order]), float(variances[order])
 
