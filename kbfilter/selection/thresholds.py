@@ -56,3 +56,7 @@ FEW_BLOCKS = 12
 
 EXPLORED = 0.04
 """A run that has explored its space still has about this share of its states at the fringe of the other folds'."""
+
+JOINT_MARGINS = (0.05, 1.0)
+"""What a joint embedding must gain over the ordinary sensor, in the density of the observation: on Markov data, and on
+other data, where it also gains by describing errors that memory explains better."""

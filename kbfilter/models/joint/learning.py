@@ -16,6 +16,7 @@ from kbfilter.models.joint.layout import MOST_DIRECTIONS, Layout
 from kbfilter.models.joint.patch_fit import PatchShape, pooled
 from kbfilter.models.joint.patches import Patches
 from kbfilter.models.joint.sensor import JointSensor
+from kbfilter.models.saturation import piled_ends
 from kbfilter.models.sensor import LEAST_READINGS, SensorBank, useful_channels
 from kbfilter.regression.ridge import FOLDS
 
@@ -28,7 +29,6 @@ SPARSE_COUNT = 4.0  # with a greater mean, a count is as good as a rounded readi
 MOST_DROPS = 8  # coordinates, beyond which trying to drop each would cost too much
 # Nats a row, in the density of the observation.
 DOUBLING_PRICE = 0.01  # of a step's cost
-NEEDED = 0.05  # over the ordinary sensor
 IN_REACH = 0.3
 
 Shape = PatchShape | BranchShape
@@ -63,6 +63,10 @@ class Sample:
         totals, readings = np.nansum(self.observations, 0), np.isfinite(self.observations).sum(0)
         return np.asarray(self.examples.counts & (totals < SPARSE_COUNT * readings))
 
+    @cached_property
+    def _piles(self) -> Array:
+        return np.where(self.examples.counts, np.nan, piled_ends(self.observations.T))
+
     @property
     def scored_folds(self) -> range:
         """Every other fold, where that gives enough rows."""
@@ -84,6 +88,7 @@ class Sample:
         rows = np.flatnonzero(self.folds == fold)
         rows = rows[scattered(len(rows), SCORED_ROWS)]
         observations = np.where(np.isin(np.arange(bank.size), channels), self.observations[rows], np.nan)
+        observations[(observations == self._piles[:, None]).any(0)] = np.nan  # a mass and a density do not compare
         total, states = 0.0, self.states[:, rows].astype(np.float32)
         for part in blocks(len(rows), 1, 50) if len(rows) else ():
             points = states[:, part]
@@ -207,8 +212,11 @@ class Group:
         return self.sample.score(SensorBank((sensor,), len(self.sample.sparse)), self.channels, fold)
 
 
-def learn_joint(examples: Examples, seed: int, ordinary: SensorBank | None = None) -> list[JointSensor]:
-    """Sensors for every useful channel or, given the `ordinary` sensor, for just those that they explain better.
+def learn_joint(
+    examples: Examples, seed: int, ordinary: SensorBank | None = None, margin: float = 0.0
+) -> list[JointSensor]:
+    """Sensors for every useful channel or, given the `ordinary` sensor, for just those that they explain better
+    by a `margin` in nats a row.
 
     Small models are tried first, so finding that no channel needs one costs a few fits.
     """
@@ -216,13 +224,13 @@ def learn_joint(examples: Examples, seed: int, ordinary: SensorBank | None = Non
     rivals = [ordinary.without(fold) for fold in sample.scored_folds] if ordinary else []
 
     def is_hopeful(group: Group) -> bool:
-        return not rivals or group.glance > sample.score(rivals[0], group.channels, GLANCED) + NEEDED
+        return not rivals or group.glance > sample.score(rivals[0], group.channels, GLANCED) + margin
 
     def is_needed(group: Group) -> bool:
         scores = [
             sample.score(rival, group.channels, fold) for rival, fold in zip(rivals, sample.scored_folds, strict=False)
         ]
-        return not rivals or group.score(*group.choice) > np.mean(scores) + NEEDED
+        return not rivals or group.score(*group.choice) > np.mean(scores) + margin
 
     groups = [part for group in _groups(sample) if is_hopeful(group) for part in _split(group) if is_hopeful(part)]
     return [group.sensor() for group in groups if is_needed(group)]

@@ -19,6 +19,7 @@ from kbfilter.selection.families.points import PointFamily
 from kbfilter.selection.family import Family, Spec
 from kbfilter.selection.parts import NO_MEMORY, Memory, Parts
 from kbfilter.selection.residual_tests import ResidualTests
+from kbfilter.selection.thresholds import JOINT_MARGINS
 
 
 class JointParts(Parts):
@@ -76,7 +77,8 @@ class JointFamily(Family[JointSpec]):
         if self.settings.sensor:
             return []
         ordinary = self.parts.sensor() if self.settings.rule == "auto" else None
-        joint = learn_joint(self.examples, self.settings.seed, ordinary)
+        margin = JOINT_MARGINS[bool(ordinary) and self.parts.tests.any]
+        joint = learn_joint(self.examples, self.settings.seed, ordinary, margin)
         if ordinary and not joint:
             return []
         parts = JointParts(self.parts, joint)
