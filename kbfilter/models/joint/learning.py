@@ -27,6 +27,7 @@ GLANCED = 0  # the one fold that scores the first small models
 WHOLE = FOLDS  # stands for no fold left out
 SPARSE_COUNT = 4.0  # with a greater mean, a count is as good as a rounded reading
 MOST_DROPS = 8  # coordinates, beyond which trying to drop each would cost too much
+SATURATED = 0.05  # of the rows
 # Nats a row, in the density of the observation.
 DOUBLING_PRICE = 0.01  # of a step's cost
 IN_REACH = 0.3
@@ -64,8 +65,10 @@ class Sample:
         return np.asarray(self.examples.counts & (totals < SPARSE_COUNT * readings))
 
     @cached_property
-    def _piles(self) -> Array:
-        return np.where(self.examples.counts, np.nan, piled_ends(self.observations.T))
+    def saturates(self) -> Array:
+        """(channel,) whether many readings lie on an end, where a narrow atom would win any contest of density."""
+        ends = piled_ends(self.observations.T)
+        return np.asarray((self.observations == ends[:, None]).any(0).mean(0) > SATURATED) & ~self.sparse
 
     @property
     def scored_folds(self) -> range:
@@ -88,7 +91,6 @@ class Sample:
         rows = np.flatnonzero(self.folds == fold)
         rows = rows[scattered(len(rows), SCORED_ROWS)]
         observations = np.where(np.isin(np.arange(bank.size), channels), self.observations[rows], np.nan)
-        observations[(observations == self._piles[:, None]).any(0)] = np.nan  # a mass and a density do not compare
         total, states = 0.0, self.states[:, rows].astype(np.float32)
         for part in blocks(len(rows), 1, 50) if len(rows) else ():
             points = states[:, part]
@@ -224,6 +226,8 @@ def learn_joint(
     rivals = [ordinary.without(fold) for fold in sample.scored_folds] if ordinary else []
 
     def is_hopeful(group: Group) -> bool:
+        if rivals and sample.saturates[group.channels].any():
+            return False
         return not rivals or group.glance > sample.score(rivals[0], group.channels, GLANCED) + margin
 
     def is_needed(group: Group) -> bool:
