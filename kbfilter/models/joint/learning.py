@@ -16,7 +16,6 @@ from kbfilter.models.joint.layout import MOST_DIRECTIONS, Layout
 from kbfilter.models.joint.patch_fit import PatchShape, pooled
 from kbfilter.models.joint.patches import Patches
 from kbfilter.models.joint.sensor import JointSensor
-from kbfilter.models.saturation import piled_ends
 from kbfilter.models.sensor import LEAST_READINGS, SensorBank, useful_channels
 from kbfilter.regression.ridge import FOLDS
 
@@ -27,7 +26,6 @@ GLANCED = 0  # the one fold that scores the first small models
 WHOLE = FOLDS  # stands for no fold left out
 SPARSE_COUNT = 4.0  # with a greater mean, a count is as good as a rounded reading
 MOST_DROPS = 8  # coordinates, beyond which trying to drop each would cost too much
-SATURATED = 0.05  # of the rows
 # Nats a row, in the density of the observation.
 DOUBLING_PRICE = 0.01  # of a step's cost
 IN_REACH = 0.3
@@ -63,12 +61,6 @@ class Sample:
     def sparse(self) -> Array:
         totals, readings = np.nansum(self.observations, 0), np.isfinite(self.observations).sum(0)
         return np.asarray(self.examples.counts & (totals < SPARSE_COUNT * readings))
-
-    @cached_property
-    def saturates(self) -> Array:
-        """(channel,) whether many readings lie on an end, where a narrow atom would win any contest of density."""
-        ends = piled_ends(self.observations.T)
-        return np.asarray((self.observations == ends[:, None]).any(0).mean(0) > SATURATED) & ~self.sparse
 
     @property
     def scored_folds(self) -> range:
@@ -226,8 +218,6 @@ def learn_joint(
     rivals = [ordinary.without(fold) for fold in sample.scored_folds] if ordinary else []
 
     def is_hopeful(group: Group) -> bool:
-        if rivals and sample.saturates[group.channels].any():
-            return False
         return not rivals or group.glance > sample.score(rivals[0], group.channels, GLANCED) + margin
 
     def is_needed(group: Group) -> bool:
