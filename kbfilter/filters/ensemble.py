@@ -30,6 +30,7 @@ class Progress:
     answer: Belief | None = None  # the last belief, where most of it came from members that cannot forecast
     screen: ScreenState | None = None
     novelty: Array | None = None
+    streak: float = 0.0  # the share of the recent rows that were under alarm
 
 
 @stored("ensemble")
@@ -70,8 +71,8 @@ class Ensemble:
         seen, screen = self.screened(progress, rows)
         results = [member.run(state, seen.rows) for member, state in zip(self.members, progress.states, strict=True)]
         traces, states = zip(*results, strict=True)
-        estimate, alarm, novelty = self.combine(traces, rows, seen, progress)
-        return estimate, Progress(states, alarm, self._answer(estimate), screen, novelty)
+        estimate, progress = self.combine(traces, rows, seen, progress)
+        return estimate, replace(progress, states=states, answer=self._answer(estimate), screen=screen)
 
     def screened(self, progress: Progress, rows: Rows) -> tuple[Screened, ScreenState | None]:
         """The rows as the members are to see them."""
@@ -83,8 +84,8 @@ class Ensemble:
 
     def combine(
         self, traces: Sequence[Trace], rows: Rows, seen: Screened, progress: Progress
-    ) -> tuple[Pending, float, Array | None]:
-        """The mix of the members' traces of the rows `seen`; and the alarm and the novelty after the last row."""
+    ) -> tuple[Pending, Progress]:
+        """The mix of the members' traces of the rows `seen`; and `progress` with its alarms brought up to date."""
         is_present, log_likelihood = seen.rows.observations == seen.rows.observations, traces[0].log_likelihood
         present = is_present.sum(1)
         if self.lead.has_density:
@@ -102,14 +103,15 @@ class Ensemble:
             "outlier": surprise > OUTLIER,
             "lost": alarms > self.monitor.limit,
         } | seen.diagnostics()
-        lost = np.minimum(np.maximum(alarms - self.monitor.limit, 0), MOST_LOST)
+        lost, streak = self.monitor.lost(alarms, progress.streak)
+        lost = np.minimum(lost, MOST_LOST)
         clouds, _, trusts = zip(*traces, strict=True)
         shares, novelty = self._shares(trusts, seen.growth), progress.novelty
         if self.novelty and novelty is not None:
             recorded["outside_training"], doubts, novelty = self.novelty.run(novelty, rows, clouds[0].mean(), present)
             lost = np.maximum(lost, MOST_LOST * doubts)
         estimate = Pending(clouds, shares, self.widening, lost, self.space, self.region, recorded)
-        return estimate, float(alarms[-1]), novelty
+        return estimate, replace(progress, alarm=float(alarms[-1]), novelty=novelty, streak=streak)
 
     @cached_property
     def _heeds_noise(self) -> Array:

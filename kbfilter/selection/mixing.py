@@ -17,7 +17,7 @@ from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import AS_IS, WIDTHS, Widening
 from kbfilter.selection.few_rows import widened_for
 from kbfilter.selection.stacking import Evidence, stack
-from kbfilter.selection.thresholds import COVERAGE_PRICE, EXPLORED, FEW_BLOCKS, GOOD_COVERAGE, STANDBY
+from kbfilter.selection.thresholds import COVERAGE_PRICE, EXPLORED, FEW_BLOCKS, GOOD_COVERAGE, HEDGED_COVERAGE, STANDBY
 from kbfilter.selection.trials import Trial, Trials
 
 STRETCH, MOST_STRETCHES = 1.08, 10
@@ -59,7 +59,9 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
     trials, weights = members[0].trials, shares.sum(1)
     examples = trials.examples
     present = np.isfinite(trials.runs.rows.observations[trials.sources]).sum(1)
-    monitor = Monitor.fit(np.concatenate([trace.log_likelihood for trace in members[0].traces]), present)
+    errors = np.tensordot(weights / weights.sum(), [trial.errors for trial in members], 1)
+    closeness = float(((errors**2).mean(0) / trials.region.covariance.diagonal()).min())
+    monitor = Monitor.fit(np.concatenate([trace.log_likelihood for trace in members[0].traces]), present, closeness)
     widening = _covering(members, weights / weights.sum(), Widening(WIDTHS, shares / weights[:, None]))
     is_tied = np.array([[not trial.member.extrapolates] for trial in members])
     is_scarce = examples.blocks.max() < FEW_BLOCKS and examples.unexplored > EXPLORED
@@ -82,8 +84,8 @@ def _covering(members: Sequence[Trial], shares: Array, widening: Widening) -> Wi
     """The best log score often comes with boxes that are too wide. Give up a little of it to make them hold."""
     if len(members) == 1 and (widening.shares == AS_IS).all():
         return widening
-    trials, (least, most) = members[0].trials, GOOD_COVERAGE
-    truth = trials.truth
+    trials = members[0].trials
+    truth, (least, most) = trials.truth, HEDGED_COVERAGE if trials.is_hedged else GOOD_COVERAGE
 
     def cost(option: Widening) -> tuple[float, float]:
         mixture = option.apply([trial.mixture for trial in members], shares[None], trials.region.covariance)

@@ -80,7 +80,7 @@ def _hedged(evidence: Evidence) -> Array:
         mixed = np.einsum("m,mrv,mv->r", weights, densities, widths)
         widths *= (1 / mixed) @ densities
         widths /= widths.sum(1, keepdims=True)
-    episodes = min(len(mixed), np.log(mixed).var() / (standard_error(np.log(mixed)) ** 2 + 1e-12))
+    episodes = min(thresholds.MOST_EPISODES, np.log(mixed).var() / (standard_error(np.log(mixed)) ** 2 + 1e-12))
     widths = episodes * widths + thresholds.HEDGE_EPISODES * HEDGE / HEDGE.sum()
     shares = np.zeros((len(evidence.costs), len(AS_IS)))
     shares[chosen] = weights[:, None] * widths / widths.sum(1, keepdims=True)

@@ -45,7 +45,10 @@ FINEST_DETAIL = 0.1
 HEDGE_EPISODES = 8
 """New runs bring new trouble, so the mix acts as if this many more episodes had favoured wider densities."""
 
-GOOD_COVERAGE = (0.885, 0.935)
+MOST_EPISODES = 24
+"""Held-out rows share their day and their apparatus, so however many they are, they count as no more episodes."""
+
+GOOD_COVERAGE, HEDGED_COVERAGE = (0.885, 0.935), (0.9, 0.945)
 """Of the 90% box on held-out rows. It leans high, as new runs are harder than held-out blocks."""
 
 COVERAGE_PRICE = 4.0
