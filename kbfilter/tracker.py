@@ -1,22 +1,27 @@
 """A run in progress. Batch filtering is a tracker that is handed every row at once."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from kbfilter.core.arrays import blocks
+from kbfilter.core.arrays import Array, blocks
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.core.threads import one_thread
 from kbfilter.data.arguments import as_count
-from kbfilter.data.clock import Moment, Ticks, kind_of
+from kbfilter.data.backlog import Backlog, Checkpoint
+from kbfilter.data.batches import read_batch
+from kbfilter.data.clock import Moment, Ticks, intervals, kind_of
 from kbfilter.data.fitted import Fitted, Position
 from kbfilter.data.frame import Frame
-from kbfilter.data.sequences import Run, Table, read_batch, read_row
+from kbfilter.data.sequences import Run, Table, read_row
+from kbfilter.data.splitting import split_ticks, ticks_of
+from kbfilter.data.times import offsets
 from kbfilter.embeddings.belief import Rows
+from kbfilter.filters.ensemble import Progress
 from kbfilter.filters.forecasting import forecast_observations, forecast_states
 from kbfilter.io import models
 from kbfilter.io.files import PathLike
@@ -28,47 +33,46 @@ CHUNK = 1024
 RECENT = 4  # enough dates to recognise a calendar
 
 Subject = Literal["states", "observations"]
+Prepared = tuple[Rows, Ticks, "pd.Index[Any]"]
 
 
 class Tracker:
-    """Takes rows as they come, in constant memory, and gives the same results as one batch run."""
+    """Takes rows as they come, in constant memory, and gives the same results as one batch run.
+
+    One that was started with a `window` also takes rows out of order, and rows that name only some columns.
+    """
 
     def __init__(self, fitted: Fitted, position: Position, code: dict[str, Any]) -> None:
-        self._fitted, self._code = fitted, code
-        self._progress, self._ticks, self._rows, self._step = (
-            position.progress,
-            position.ticks,
-            position.rows,
-            position.step,
-        )
+        self._fitted, self._code, self._progress = fitted, code, fitted.ready(position.progress)
+        self._ticks, self._rows, self._step = position.ticks, position.rows, position.step
+        self._is_split, self._backlog = position.is_split, position.backlog
         self._recent = None if position.recent is None else position.recent.times()
 
     def __repr__(self) -> str:
         return f"<Tracker of {', '.join(self._fitted.schema.states.columns.names)} after {self._rows:,} rows>"
 
-    def step(self, y: Any, control: Any = None, time: Any = None) -> Posterior:
+    def step(self, y: Any = None, control: Any = None, time: Any = None, *, known_state: Any = None) -> Posterior:
         """Take one observation, and the control that led to it. Returns a one-row posterior.
 
-        `time` defaults to the time that a labelled `y` carries.
+        `time` defaults to the time that a labelled row carries. After a late row, the result is for the latest time.
         """
         schema = self._fitted.schema
         tables = {"observations": read_row(y, "observations", len(schema.observations.columns))}
         if control is not None:
             tables["controls"] = read_row(control, "controls", len(schema.controls.columns))
-        own = tables["observations"].times if time is None else pd.Index([time], name="time")
-        run = Run(tables, None if time is None and kind_of(own) == "rows" else own)
-        rows, ticks, times = self.prepare(run)
-        with one_thread():
-            return self._posterior(list(self.advance(run, rows, ticks)), times)
+        if known_state is not None:
+            tables["known_states"] = read_row(known_state, "known_states", len(schema.states.columns))
+        carried = (table.times for table in tables.values() if kind_of(table.times) != "rows")
+        return self._taken(Run(tables, next(carried, None) if time is None else pd.Index([time], name="time")))
 
-    def extend(self, observations: Any, controls: Any = None) -> Posterior:
+    def extend(
+        self, observations: Any = None, controls: Any = None, *, known_states: Any = None, at: Any = None
+    ) -> Posterior:
         """Take many rows of one sequence."""
-        batch = read_batch(observations=observations, controls=controls)
+        batch = read_batch(at, observations=observations, controls=controls, known_states=known_states)
         if len(batch.runs) != 1:
             raise InputError(f"a tracker follows one sequence, and there are {len(batch.runs)}")
-        rows, ticks, times = self.prepare(batch.runs[0])
-        with one_thread():
-            return self._posterior(list(self.advance(batch.runs[0], rows, ticks)), times)
+        return self._taken(batch.runs[0])
 
     def forecast(self, steps: int = 20, future_controls: Any = None, of: Subject = "states") -> Posterior:
         """The next `steps` rows, without moving the tracker. `of` may also be "observations"."""
@@ -85,46 +89,44 @@ class Tracker:
     @property
     def position(self) -> Position:
         recent = None if self._recent is None else Moment.of(self._recent)
-        return Position(self._progress, self._ticks, self._rows, self._step, recent)
+        return Position(self._progress, self._ticks, self._rows, self._step, recent, self._is_split, self._backlog)
 
-    def prepare(self, run: Run) -> tuple[Rows, Ticks, "pd.Index[Any]"]:
-        """Check a run's rows and count their steps, changing nothing. Also returns their labels."""
+    def prepare(self, run: Run) -> Prepared:
+        """Check a run's rows and count their steps, changing nothing. Also returns the labels of the results."""
         schema, recent, count = self._fitted.schema, self._recent, len(run)
+        clock = schema.clock
         if not self._rows or not count:
-            ticks = schema.clock.ticks(run)
-        elif run.times is None and not schema.clock.uneven:
+            ticks = ticks_of(clock, run)
+        elif run.times is None and not clock.uneven:
             ticks = Ticks(np.ones(count), np.arange(count))
+        elif recent is None:
+            ticks = clock.ticks_after(None, run, self._step)
         else:
-            ticks = schema.clock.ticks_after(recent, run, self._step)
+            ticks = (split_ticks if self._is_split else ticks_of)(clock, run, recent, self._step)
+        rows = schema.rows(schema.cells(run), ticks, self._ticks)
+        self._fitted.require_able(rows)
         times = self._numbered(count) if run.times is None else run.times
-        return schema.rows(run, ticks, self._ticks), ticks, times
+        if run.shown is not None:
+            ticks, times = ticks._replace(shown=ticks.shown[run.shown]), times[run.shown]
+        return rows, ticks, times
 
     def advance(
         self, run: Run, rows: Rows, ticks: Ticks, on_rows: Callable[[int], Any] = lambda count: None
     ) -> Iterator[Estimate]:
         """Filter prepared rows chunk by chunk. The tracker moves only once all of them have gone through."""
-        ensemble, progress, held = self._fitted.ensemble, self._progress, 0
+        if not len(ticks.shown):
+            yield self._fitted.ensemble.nothing(rows)
         if not len(rows):
-            yield ensemble.nothing(rows)
             return
-        for chunk in blocks(len(rows), 1, CHUNK):
-            part, progress = ensemble.run(progress, rows[chunk])
-            if len(ticks.shown) < len(rows):
-                part = part[ticks.shown[slice(*ticks.shown.searchsorted([chunk.start, chunk.stop]))] - chunk.start]
-            held += part.bytes
-            on_rows(len(part))
-            if len(part):
-                yield lightened(part, held)
+        progress = yield from self._filtered(self._progress, rows, ticks.shown, on_rows)
         if run.times is None:
             self._recent = None
         else:
             times, recent = run.times, self._recent
             if recent is not None and len(run) < RECENT and kind_of(recent) == kind_of(times):
                 times = recent.append(times)
-            self._recent, self._step = (
-                times[-RECENT:],
-                self._step or self._fitted.schema.clock.known_step(replace(run, times=times)),
-            )
+            self._recent, self._is_split = times[-RECENT:], ticks.step is not None
+            self._step = self._step or ticks.step or self._fitted.schema.clock.known_step(replace(run, times=times))
         self._progress, self._ticks, self._rows = progress, self._ticks + len(rows), self._rows + len(run)
 
     def ahead(self, steps: int, planned: Table | None, of: Subject) -> tuple[Series, "pd.Index[Any]"]:
@@ -161,6 +163,60 @@ class Tracker:
             elapsed = clock.planned(recent, given, self._step)
             times = given if clock.uneven else times
         return Rows(unseen, controls, elapsed, self._ticks + np.arange(steps)), times
+
+    def _taken(self, run: Run) -> Posterior:
+        with one_thread():
+            if self._backlog and len(run):
+                return self._replayed(self._backlog, run)
+            rows, ticks, times = self.prepare(run)
+            return self._posterior(list(self.advance(run, rows, ticks)), times)
+
+    def _filtered(
+        self, progress: Progress, rows: Rows, shown: Array, on_rows: Callable[[int], Any] = lambda count: None
+    ) -> Generator[Estimate, None, Progress]:
+        """The estimates at the rows `shown`. Returns where the run has then got to."""
+        held = 0
+        for chunk in blocks(len(rows), 1, CHUNK):
+            part, progress = self._fitted.ensemble.run(progress, rows[chunk])
+            if len(shown) < len(rows):
+                if not len(own := shown[slice(*shown.searchsorted([chunk.start, chunk.stop]))]):
+                    continue
+                part = part[own - chunk.start]
+            held += part.bytes
+            on_rows(len(part))
+            yield lightened(part, held)
+        return progress
+
+    def _replayed(self, backlog: Backlog, run: Run) -> Posterior:
+        """Put the rows in their places among the recent ones, and filter again from the first that they change."""
+        schema = self._fitted.schema
+        if run.times is None or kind_of(run.times) == "rows":
+            raise InputError("a tracker with a window needs the time of every row")
+        intervals(run)
+        backlog, times, new, first = backlog.with_rows(self._recent, run.times, schema.cells(run, in_part=True))
+        ticks = split_ticks(schema.clock, Run({}, times), None, self._step)
+        assert ticks.step is not None
+        ends, start, settled = np.r_[0, ticks.shown + 1], backlog.checkpoints[-1], backlog.settled(times, ticks.step)
+        rows = schema.rows(backlog.cells, ticks, start.ticks - ends[start.rows])
+        self._fitted.require_able(rows)
+        is_news = offsets(run.times, (times if self._recent is None else self._recent[-1:])) >= 0
+        shown = new[is_news if run.shown is None else is_news & run.shown]
+        shown = shown if len(shown) else np.array([len(times) - 1])
+
+        def estimates() -> Iterator[Estimate]:
+            # Stopping at the first change and at the window's edge keeps every later replay short.
+            for stop in sorted({first, settled, len(times)}):
+                if stop > (last := checkpoints[-1]).rows:
+                    own = ticks.shown[shown[(last.rows <= shown) & (shown < stop)]] - ends[last.rows]
+                    progress = yield from self._filtered(last.progress, rows[ends[last.rows] : ends[stop]], own)
+                    checkpoints.append(Checkpoint(stop, int(last.ticks + ends[stop] - ends[last.rows]), progress))
+
+        checkpoints = list(backlog.checkpoints)
+        parts = list(estimates())
+        self._backlog, gone = replace(backlog, checkpoints=tuple(checkpoints)).without_settled(settled)
+        self._progress, self._ticks = checkpoints[-1].progress, checkpoints[-1].ticks
+        self._recent, self._step, self._rows = times[gone:], ticks.step, self._rows + len(run)
+        return self._posterior(parts, times[shown])
 
     def _numbered(self, count: int) -> "pd.Index[Any]":
         return pd.RangeIndex.from_range(range(self._rows, self._rows + count))

@@ -3,7 +3,6 @@
 import json
 from argparse import Namespace
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,13 @@ import pandas as pd
 import xarray as xr
 
 from kbfilter import simulators
-from kbfilter.cli import inputs, live, pieces, roles
+from kbfilter.cli import inputs, knowledge, live, pieces, roles
 from kbfilter.cli.backtest import run_backtest
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.data.arguments import as_count, as_probability
-from kbfilter.data.sequences import read_batch
+from kbfilter.data.batches import read_batch
+from kbfilter.data.stretches import worst_stretches
 from kbfilter.estimator.model import KernelBayesFilter
 from kbfilter.estimator.series import is_series
 from kbfilter.io import files
@@ -26,6 +26,7 @@ from kbfilter.io.tables.sheet import Notation
 from kbfilter.posterior.eager import Posterior
 
 PICTURES = (".png", ".svg", ".pdf")
+FIXED = ("memory", "power", "atoms", "season")
 
 
 def run_demo(options: Namespace) -> None:
@@ -44,14 +45,32 @@ def run_demo(options: Namespace) -> None:
 
 
 def run_fit(options: Namespace) -> None:
-    inputs.require_output(options.out, (".nc",), options.table)
-    runs, declared, table = inputs.training_runs(options)
-    fixed = {name: getattr(options, name) for name in ("memory", "power", "atoms", "season")}
-    model = KernelBayesFilter(options.rule, **declared, **fixed, rng=options.seed).fit(
-        **inputs.by_role(runs), ordered=True
-    )
+    inputs.require_output(options.out, (".nc",), *inputs.tables(options))
+    model, runs, table = _unfitted(options)
+    model.fit(**inputs.by_role(runs), ordered=True)
     settings = json.loads(model.fitted.settings) | {"table": table}
     KernelBayesFilter.restored(replace(model.fitted, settings=json.dumps(settings))).save(options.out)
+    print(model)
+
+
+def run_validate(options: Namespace) -> None:
+    if options.series:
+        raise InputError("validate needs true states; backtest a series with fit and evaluate")
+    model, runs, _ = _unfitted(options)
+    report = model.cross_validate(**inputs.by_role(runs), folds=options.folds, by=options.by, smooth=options.smooth)
+    print(tables_of({"fold": report["scores"].sel(estimator="kbfilter"), "state": report["state_scores"].mean("fold")}))
+
+
+def _unfitted(options: Namespace) -> tuple[KernelBayesFilter, list[roles.TableRun], dict[str, Any]]:
+    runs, declared, table = inputs.training_runs(options)
+    fixed = {name: getattr(options, name) for name in FIXED}
+    return KernelBayesFilter(options.rule, **declared, **fixed, rng=options.seed), runs, table
+
+
+def run_calibrate(options: Namespace) -> None:
+    inputs.require_output(options.out, (".nc",), options.model, *inputs.tables(options))
+    model: KernelBayesFilter = inputs.load_as(options.model, KernelBayesFilter)
+    model.calibrate(**inputs.by_role(_runs(options, model, ("states", "observations", "controls")))).save(options.out)
     print(model)
 
 
@@ -70,7 +89,7 @@ def run_forecast(options: Namespace) -> None:
 def _run(options: Namespace, arguments: dict[str, Any]) -> None:
     future, of = getattr(options, "future", None), arguments.get("of", "states")
     if options.out:
-        inputs.require_output(options.out, (".nc", ".zarr", ".csv"), options.model, options.table, future)
+        inputs.require_output(options.out, (".nc", ".zarr", ".csv"), options.model, future, *knowledge.files(options))
     model: KernelBayesFilter = inputs.load_as(options.model, KernelBayesFilter)
     is_flat = not options.out or options.out.suffix.lower() == ".csv"
     if options.grid is not None and is_flat:
@@ -81,12 +100,17 @@ def _run(options: Namespace, arguments: dict[str, Any]) -> None:
     if options.grid is not None:
         require_within("numbers in one result", as_count(options.grid, "--grid", 2) * pieces.PIECE_ROWS * 4)
         grid = pieces.training_grid(model, options.grid, of)
+    arguments["prior"] = knowledge.prior(options, model.fitted)
     job = pieces.Job(model, options.command, arguments, as_probability(options.ci_prob, "--ci-prob"), grid, is_flat)
     if str(options.table) == "-":
         if options.command != "filter" or options.out:
             raise InputError("only filter reads standard input, and it then writes to standard output")
+        if options.others or options.known or options.at:
+            raise InputError("standard input must be the only table, with no --known or --at")
         live.follow(job, options)
         return
+    if getattr(options, "window", None) is not None:
+        raise InputError("--window is for standard input; a file's rows must be in order")
     runs = _runs(options, model, ("observations", "controls"))
     if future:
         plans = {str(plan.label): plan.frames["controls"] for plan in _plans(options, model)}
@@ -107,49 +131,54 @@ def _run(options: Namespace, arguments: dict[str, Any]) -> None:
 
 def _runs(options: Namespace, model: KernelBayesFilter, wanted: tuple[str, ...]) -> list[roles.TableRun]:
     """Checked in full, so that an error in the last run comes before any work."""
-    fitted, runs = model.fitted, _read(options.table, options, model, wanted)
+    fitted, runs = model.fitted, inputs.read_runs(inputs.tables(options), options, model.fitted, wanted)
+    runs = knowledge.attached(runs, options, fitted)
     for run in runs:
-        fitted.schema.clock.ticks(replace(read_batch(observations=run.frames["observations"]).runs[0], label=run.label))
+        given = {role: part for role, part in run.frames.items() if role != "states"}
+        model.start().prepare(replace(read_batch(**given).runs[0], label=run.label))
     return runs
 
 
 def _plans(options: Namespace, model: KernelBayesFilter) -> list[roles.TableRun]:
     if not len(model.fitted.schema.controls.columns):
         raise InputError("the model was trained without controls, so --future has no use")
-    return _read(options.future, options, model, ("controls",))
-
-
-def _read(path: Path, options: Namespace, model: KernelBayesFilter, wanted: tuple[str, ...]) -> list[roles.TableRun]:
-    sheet = open_sheet(path, inputs.notation(options, model.fitted))
-    return inputs.model_layout(sheet, options, model.fitted, wanted).runs(sheet)
+    return inputs.read_runs([options.future], options, model.fitted, ("controls",))
 
 
 def run_evaluate(options: Namespace) -> None:
     if options.report:
-        inputs.require_output(options.report, (".html",), options.model, options.table)
+        inputs.require_output(options.report, (".html",), options.model, *knowledge.files(options))
     model: KernelBayesFilter = inputs.load_as(options.model, KernelBayesFilter)
     if is_series(model.fitted) and not options.states:
         return run_backtest(options, model, _runs(options, model, ("observations", "controls")))
     runs = _runs(options, model, ("states", "observations", "controls"))
-    report = model.evaluate(**inputs.by_role(runs), smooth=options.smooth, steps=options.steps, start=options.start)
-    report = report.assign_coords(sequence=[0 if run.label is None else run.label for run in runs])
+    prior, labels = knowledge.prior(options, model.fitted), np.array([run.label or 0 for run in runs])
+    given = {name: getattr(options, name) for name in ("smooth", "steps", "start")}
+    report = model.evaluate(**inputs.by_role(runs), prior=prior, **given).assign_coords(sequence=labels)
+    report["stretch_sequence"] = "stretch", labels[report["stretch_sequence"]]
     if options.report:
         from kbfilter.plots.pages import report_page
 
         first = dict(runs[0].frames)
         truth = first.pop("states")
-        posterior = (model.smooth if options.smooth else model.filter)(first["observations"], first.get("controls"))
+        truth = pd.concat(truth.values(), axis=1, sort=True) if isinstance(truth, dict) else truth
+        posterior = getattr(model, "smooth" if options.smooth else "filter")(**first, prior=prior)
         with files.replacing(options.report) as fresh:
             fresh.write_text(report_page(options.table.name, repr(model), report, posterior, truth), "utf-8")
     print(scores_json(report) if options.json else scores_table(report))
 
 
 def scores_table(report: xr.Dataset) -> str:
-    tables = {"": report["scores"], "coverage at": report["level_coverage"]}
+    tables = {"": report["scores"], "state": report["state_scores"], "coverage at": report["level_coverage"]}
     if report.sizes["sequence"] > 1:
         tables["sequence"] = report["sequence_scores"]
+    worst = worst_stretches(report).to_string(index=False, formatters=dict.fromkeys(("rmse", "nll"), "{:.4g}".format))
+    return f"{tables_of(tables)}\n\nworst stretches\n{worst}"
+
+
+def tables_of(tables: dict[str, xr.DataArray]) -> str:
     frames = (pd.DataFrame(table.to_pandas()).rename_axis(index=None, columns=title) for title, table in tables.items())
-    return "\n\n".join(frame.to_string(float_format="{:.4g}".format) for frame in frames)
+    return "\n\n".join(frame.dropna(axis=1, how="all").to_string(float_format="{:.4g}".format) for frame in frames)
 
 
 def scores_json(report: xr.Dataset) -> str:
@@ -161,6 +190,8 @@ def scores_json(report: xr.Dataset) -> str:
 
     methods = rows(report["scores"])
     details = {"rows": report.sizes["row"], "coverage_by_level": rows(report["level_coverage"])["kbfilter"]}
+    details["states"] = rows(report["state_scores"])
+    details["worst_stretches"] = json.loads(worst_stretches(report).to_json(orient="records", date_format="iso"))
     return json.dumps(
         methods.pop("kbfilter") | details | {"baselines": methods, "sequences": rows(report["sequence_scores"])},
         indent=2,

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pandas as pd
-
 from kbfilter.cli import roles
 from kbfilter.cli.parser import DEFAULT_PATTERNS
 from kbfilter.cli.roles import TableRun
@@ -28,6 +26,22 @@ def notation(options: Namespace, fitted: Fitted | None = None) -> Notation:
     trained = _trained(fitted) if fitted else {}
     labels = (name for role in SPECIAL for name in (getattr(options, role), trained.get(role), role) if name)
     return Notation(options.decimal, options.date_format, tuple(labels))
+
+
+def tables(options: Namespace) -> list[Path]:
+    return [options.table, *options.others]
+
+
+def read_runs(paths: Sequence[Path], options: Namespace, fitted: Fitted, wanted: Sequence[str]) -> list[TableRun]:
+    sheets = [open_sheet(path, notation(options, fitted)) for path in paths]
+    return model_layout(roles.pooled(sheets), options, fitted, wanted).runs(*sheets)
+
+
+def labels_of(sheet: Sheet, options: Namespace, fitted: Fitted) -> tuple[str | None, str | None]:
+    """The time and sequence columns of a table that goes beside the main ones."""
+    trained = _trained(fitted)
+    time, sequence = (roles.special(sheet, None, getattr(options, role), trained.get(role), role) for role in SPECIAL)
+    return time or roles.date_column(sheet, sequence), sequence
 
 
 def _trained(fitted: Fitted) -> dict[str, Any]:
@@ -52,7 +66,7 @@ def require_output(path: Path, suffixes: Sequence[str], *inputs: Path | None) ->
 
 def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any], dict[str, Any]]:
     """Also returns the constructor's settings that name columns, and what the model should remember of the table."""
-    sheet = open_sheet(options.table, notation(options))
+    sheet = roles.pooled(sheets := [open_sheet(path, notation(options)) for path in tables(options)])
     time, sequence = (roles.special(sheet, getattr(options, name), name) for name in ("time", "sequence"))
     if time is None and options.time is None:
         time = roles.date_column(sheet, sequence)
@@ -71,14 +85,14 @@ def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any], d
     discrete = roles.match(sheet, options.discrete)
     texts = [name for name in discrete if share(sheet.cells[name], NUMBER) < 1]
     columns = {role: {name: name for name in names} for role, names in chosen.items()}
-    runs = roles.split(sheet, columns, time, sequence, texts)
-    periods = {name: _number(value, "--periodic") for name, value in _pairs(sheet, options.periodic, "--periodic")}
+    runs = roles.split_each(sheets, columns, time, sequence, texts)
+    periods = {name: number(value, "--periodic") for name, value in _pairs(sheet, options.periodic, "--periodic")}
     missing: dict[str, list[float]] = {}
     for entry in options.missing:
         for name, value in _pairs(sheet, [entry], "--missing") if "=" in entry else [(ANY, entry)]:
-            missing.setdefault(name, []).extend(_number(part, "--missing") for part in value.split(","))
+            missing.setdefault(name, []).extend(number(part, "--missing") for part in value.split(","))
     bounds = {
-        name: tuple(_number(end, "--bounds") if end else None for end in value.split(":"))
+        name: tuple(number(end, "--bounds") if end else None for end in value.split(":"))
         for name, value in _pairs(sheet, options.bounds, "--bounds")
     }
     role_of = {name: role for role, names in chosen.items() for name in names}
@@ -103,8 +117,8 @@ class Layout(NamedTuple):
     sequence: str | None
     texts: tuple[str, ...] = ()
 
-    def runs(self, sheet: Sheet) -> list[TableRun]:
-        return roles.split(sheet, *self)
+    def runs(self, *sheets: Sheet) -> list[TableRun]:
+        return roles.split_each(sheets, *self)
 
 
 def model_layout(sheet: Sheet, options: Namespace, fitted: Fitted, wanted: Sequence[str]) -> Layout:
@@ -127,8 +141,14 @@ def model_layout(sheet: Sheet, options: Namespace, fitted: Fitted, wanted: Seque
     return Layout(chosen, found["time"], found["sequence"], schema.states.columns.texts)
 
 
-def by_role(runs: Sequence[TableRun]) -> dict[str, list[pd.DataFrame]]:
-    return {role: [run.frames[role] for run in runs] for role in runs[0].frames}
+def by_role(runs: Sequence[TableRun]) -> dict[str, Any]:
+    """The runs as a model's methods take them."""
+    return {
+        role: {source: [run.frames[role][source] for run in runs] for source in first}
+        if isinstance(first, dict)
+        else [run.frames[role] for run in runs]
+        for role, first in runs[0].frames.items()
+    }
 
 
 def _matched(sheet: Sheet, columns: Columns, given: Sequence[str] | None) -> dict[str, str]:
@@ -152,7 +172,7 @@ def _pairs(sheet: Sheet, entries: Sequence[str], option: str) -> list[tuple[str,
     ]
 
 
-def _number(text: str, option: str) -> float:
+def number(text: str, option: str) -> float:
     try:
         return float(text)
     except ValueError:

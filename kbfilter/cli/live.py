@@ -35,7 +35,7 @@ def follow(job: Job, options: Namespace) -> None:
         for run in layout.runs(sheet) if len(sheet.cells) else ():
             is_first = not trackers
             if run.label not in trackers:
-                trackers[run.label] = job.model.start()
+                trackers[run.label] = job.tracker(options.window)
             try:
                 posterior = trackers[run.label].extend(**run.frames)
             except InputError as error:

@@ -27,10 +27,14 @@ def build_parser() -> Parser:
 
     demo = command("demo", "simulate a two-mode problem, track it, and draw the result")
     demo.add_argument("--out", type=Path, default=Path("kbfilter-demo"), metavar="DIR")
-    _add_fit(command("fit", "learn a filter from a table of true states beside observations"))
-    _add_run(command("filter", "estimate the state at each row from the rows so far"))
+    fit = _add_fit(command("fit", "learn a filter from a table of true states beside observations"))
+    fit.add_argument("-o", "--out", type=Path, required=True, metavar="MODEL.nc")
+    filtering = _add_run(command("filter", "estimate the state at each row from the rows so far"))
+    filtering.add_argument("--window", type=float, help="on standard input, how late a row may come")
     smooth = _add_run(command("smooth", "estimate the state at each row from all the rows"))
     smooth.add_argument("--lag", type=int, help="look only this many rows ahead")
+    for timed in (filtering, smooth):
+        timed.add_argument("--at", type=Path, metavar="TABLE", help="give results at this table's times")
     forecast = _add_run(command("forecast", "predict the rows after the last"))
     forecast.add_argument("--steps", type=int, help="default: 20, or the rows of --future")
     forecast.add_argument("--future", type=Path, metavar="TABLE", help="the planned controls, one row per step")
@@ -39,11 +43,22 @@ def build_parser() -> Parser:
     evaluate = command("evaluate", "score a model on a table with true states, or backtest a series")
     evaluate.add_argument("model", type=Path)
     _add_table(evaluate)
+    _add_knowledge(evaluate)
     evaluate.add_argument("--smooth", action="store_true", help="score the smoother")
     evaluate.add_argument("--steps", type=int, help="for a series: how far ahead to forecast; default: 1")
     evaluate.add_argument("--start", metavar="TIME", help="for a series: the first time to forecast")
     evaluate.add_argument("--json", action="store_true", help="print JSON")
     evaluate.add_argument("--report", type=Path, metavar="PAGE.html", help="also write a self-contained page")
+
+    calibrate = command("calibrate", "refit a model's mix and error bars on a new table with true states")
+    calibrate.add_argument("model", type=Path)
+    _add_table(calibrate)
+    calibrate.add_argument("-o", "--out", type=Path, required=True, metavar="MODEL.nc")
+
+    validate = _add_fit(command("validate", "cross-validate on a table of true states beside observations"))
+    validate.add_argument("--folds", type=int, default=4)
+    validate.add_argument("--by", choices=("run", "time"), help="default: by run where there are enough")
+    validate.add_argument("--smooth", action="store_true", help="score the smoother")
 
     plot = command("plot", "draw a stored result")
     plot.add_argument("result", type=Path)
@@ -56,6 +71,7 @@ def build_parser() -> Parser:
 
 def _add_table(command: argparse.ArgumentParser) -> None:
     command.add_argument("table", type=Path, help="CSV, TSV, netCDF, Parquet or xlsx")
+    command.add_argument("others", type=Path, nargs="*", metavar="table", help="more columns, on their own clocks")
     group = command.add_argument_group("columns", "COLS is names or patterns, separated by commas or spaces.")
     for role, option in ROLE_OPTIONS.items():
         group.add_argument(
@@ -72,10 +88,20 @@ def _add_table(command: argparse.ArgumentParser) -> None:
     group.add_argument("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y, where the table leaves it open")
 
 
-def _add_fit(fit: argparse.ArgumentParser) -> None:
+def _add_knowledge(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--prior",
+        action="append",
+        default=[],
+        metavar="COL=VALUE[:SD]",
+        help="a state at the first row; or one file: a result to carry on from, or a table of samples",
+    )
+    command.add_argument("--known", type=Path, metavar="TABLE", help="true states at some times, whole or in part")
+
+
+def _add_fit(fit: argparse.ArgumentParser) -> argparse.ArgumentParser:
     _add_table(fit)
     repeatable: dict[str, Any] = {"action": "append", "default": []}
-    fit.add_argument("-o", "--out", type=Path, required=True, metavar="MODEL.nc")
     fit.add_argument(
         "--rule", default="auto", help="one kind of filter, such as gaussian or kbr; default: the best mix"
     )
@@ -91,11 +117,13 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
     fit.add_argument("--power", type=float, help="fix the tempering of the likelihood")
     fit.add_argument("--atoms", type=int, help="fix the number of atoms")
     fit.add_argument("--seed", type=int, default=0)
+    return fit
 
 
 def _add_run(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
     command.add_argument("model", type=Path)
     _add_table(command)
+    _add_knowledge(command)
     command.add_argument("-o", "--out", type=Path, help=".nc, .zarr or .csv; default: CSV on standard output")
     command.add_argument("--ci-prob", type=float, default=0.9, help="the mass of the credible box")
     command.add_argument(

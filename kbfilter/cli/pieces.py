@@ -27,6 +27,7 @@ from kbfilter.estimator.model import KernelBayesFilter
 from kbfilter.io import files, objects, results
 from kbfilter.io import models as saving
 from kbfilter.posterior.eager import Posterior
+from kbfilter.tracker import Tracker
 
 PIECE_ROWS = 8192
 
@@ -39,6 +40,13 @@ class Job:
     ci_prob: float
     grid: Mapping[str, Array] | None
     is_flat: bool  # only the summary is wanted
+
+    def tracker(self, window: float | None = None) -> Tracker:
+        return self.model.start(self.arguments.get("prior"), window=window)
+
+    def cuts(self, run: TableRun) -> bool:
+        """Only filtering can cut a run, and only where its tables have the same rows."""
+        return self.command == "filter" and run.is_aligned
 
     def whole(self, run: TableRun) -> xr.Dataset:
         frames = dict(run.frames)
@@ -58,22 +66,24 @@ class Job:
     def fingerprint(self, runs: Sequence[TableRun]) -> str:
         """Changes with anything that would change the result."""
         model = objects.checksum(saving.encode(self.model.fitted, {}))
+        start = objects.checksum(saving.encode(self.tracker().position, {}))
+        arguments = {name: value for name, value in self.arguments.items() if name != "prior"}
         digest = hashlib.sha256(
-            repr((__version__, model, self.command, self.arguments, self.ci_prob, self.grid, self.is_flat)).encode()
+            repr((__version__, model, start, self.command, arguments, self.ci_prob, self.grid, self.is_flat)).encode()
         )
         for run in runs:
             digest.update(repr(run.label).encode())
-            for frame in run.frames.values():
-                digest.update(pd.util.hash_pandas_object(frame).to_numpy().tobytes())
+            for frame in run.tables():
+                digest.update(pd.util.hash_pandas_object(frame.reset_index()).to_numpy().tobytes())
         return digest.hexdigest()
 
 
 def in_memory(job: Job, runs: Sequence[TableRun]) -> Iterator[xr.Dataset]:
     for run in runs:
-        if job.command != "filter":
+        if not job.cuts(run):
             yield job.whole(run)
             continue
-        tracker = job.model.start()
+        tracker = job.tracker()
         for start in range(0, len(run), PIECE_ROWS):
             yield _next_piece(job, tracker, run, start)
 
@@ -118,8 +128,8 @@ def _grouped(runs: Sequence[TableRun], rows: int) -> list[list[TableRun]]:
 
 
 def _starts(job: Job, group: Sequence[TableRun]) -> range:
-    """The first row of each of a group's pieces. Only filtering can cut a run."""
-    return range(0, len(group[0]) if job.command == "filter" else 1, PIECE_ROWS)
+    """The first row of each of a group's pieces."""
+    return range(0, len(group[0]) if job.cuts(group[0]) else 1, PIECE_ROWS)
 
 
 def _path(stem: Path, start: int, kind: str) -> Path:
@@ -135,7 +145,7 @@ def _work(job: Job, group: Sequence[TableRun], stem: Path, bar: "tqdm[Any] | Non
             tracker = None  # it has not seen this piece's rows
         else:
             if is_split:
-                tracker = tracker or (load(_path(stem, start - PIECE_ROWS, "tracker")) if start else job.model.start())
+                tracker = tracker or (load(_path(stem, start - PIECE_ROWS, "tracker")) if start else job.tracker())
                 dataset = _next_piece(job, tracker, group[0], start)
                 tracker.save(_path(stem, start, "tracker"))  # before the piece, whose presence promises it
             else:

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 import pandas as pd
 
@@ -19,10 +20,55 @@ FRACTION = re.compile(r".*\d[.,]\d{3,}.*")
 @dataclass(frozen=True)
 class TableRun:
     label: Hashable  # None where the table has no sequence column
-    frames: dict[str, pd.DataFrame]  # by role
+    frames: dict[str, Any]  # by role: a frame, or where it has its own clock a dict of frames by their source
 
     def __len__(self) -> int:
-        return len(next(iter(self.frames.values())))
+        return max(map(len, self.tables()))
+
+    def tables(self) -> list[pd.DataFrame]:
+        return [own for part in self.frames.values() for own in (part.values() if isinstance(part, dict) else [part])]
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether every role has the same rows."""
+        return not any(isinstance(part, dict) or role == "at" for role, part in self.frames.items())
+
+
+def pooled(sheets: Sequence[Sheet]) -> Sheet:
+    """The columns of all the tables, to pick names from."""
+    if len(sheets) == 1:
+        return sheets[0]
+    cells = pd.concat([sheet.cells for sheet in sheets], axis=1)
+    source = " with ".join(sheet.source for sheet in sheets)
+    return replace(sheets[0], source=source, cells=cells.loc[:, ~cells.columns.duplicated()])
+
+
+def split_each(
+    sheets: Sequence[Sheet],
+    roles: Mapping[str, Mapping[str, str]],
+    time: str | None,
+    sequence: str | None,
+    texts: Collection[str] = (),
+) -> list[TableRun]:
+    """As `split`, for columns that are spread over tables with clocks of their own."""
+    if len(sheets) == 1:
+        return split(sheets[0], roles, time, sequence, texts)
+    for name in (name for names in roles.values() for name in names.values()):
+        if len(homes := [sheet.source for sheet in sheets if name in sheet.names]) > 1:
+            raise InputError(f"the column {name!r} is in both {homes[0]} and {homes[1]}")
+    found = {}
+    for sheet in sheets:
+        own = {role: {a: b for a, b in names.items() if b in sheet.names} for role, names in roles.items()}
+        labels = match(sheet, [time or "time"])[0], sequence and match(sheet, [sequence])[0]
+        found[sheet.source] = {run.label: run.frames for run in split(sheet, own, *labels, texts)}
+    runs = []
+    for label in dict.fromkeys(label for labelled in found.values() for label in labelled):
+        frames: dict[str, Any] = {}
+        for source, labelled in found.items():
+            for role, first in next(iter(labelled.values())).items():
+                frames.setdefault(role, {})[source] = labelled[label][role] if label in labelled else first[:0]
+        runs.append(TableRun(label, frames))
+    return runs
 
 
 def match(sheet: Sheet, patterns: Sequence[str], required: bool = True) -> list[str]:
@@ -82,7 +128,7 @@ def split(
     times = None if time is None else sheet.times(time)
     values = {
         role: {
-            ours: (sheet.text(theirs) if role == "states" and ours in texts else sheet.numbers(theirs)).to_numpy()
+            ours: (sheet.text(theirs) if "states" in role and ours in texts else sheet.numbers(theirs)).to_numpy()
             for ours, theirs in names.items()
         }
         for role, names in roles.items()

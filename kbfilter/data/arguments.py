@@ -9,9 +9,12 @@ import xarray as xr
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
+from kbfilter.data.clock import kind_of
 from kbfilter.data.columns import Columns
 from kbfilter.data.frame import Frame
+from kbfilter.data.resampling import path_at
 from kbfilter.data.sequences import as_numbers, read_table
+from kbfilter.embeddings.space import Space
 
 
 def as_probability(value: Any, name: str) -> float:
@@ -37,11 +40,17 @@ def as_points(points: Any, columns: Columns) -> Array:
     return columns.values(read_table(points, "points"))
 
 
-def as_path(path: Any, frame: Frame) -> Array:
-    """(step, state), one point for each step."""
+def as_path(path: Any, frame: Frame, space: Space) -> Array:
+    """(step, state), one point for each step. A path that was logged on another clock is interpolated."""
     size = len(frame.columns)
     if len(frame.shape) == 1:
-        values = frame.columns.values(read_table(path, "path"))
+        table, wanted = read_table(path, "path"), frame.axes["time"]
+        values, times = frame.columns.values(table), table.times
+        if times is not None and kind_of(times) == kind_of(wanted) != "rows" and not times.equals(wanted):
+            if table.sequence is not None and len(label := np.unique(frame.extras.get("sequence", []))) == 1:
+                values, times = values[table.sequence == label[0]], times[table.sequence == label[0]]
+            if len(wanted) and times.is_monotonic_increasing and times.is_unique:
+                values = path_at(values, times, wanted, space)
     elif isinstance(path, xr.DataArray | xr.Dataset):
         values = np.concatenate(
             [frame.columns.values(read_table(path.isel(track=k), "path")) for k in range(path.sizes["track"])]

@@ -15,6 +15,7 @@ from kbfilter.core.limits import LONGEST_GAP, require_within
 from kbfilter.core.tags import stored
 from kbfilter.data.calendars import DAY, STRAYS, Calendar, dates_after, find_calendar, seasons_of, wall_clock
 from kbfilter.data.sequences import Run, is_row_count
+from kbfilter.data.times import comparable
 from kbfilter.data.zones import in_zone, zone_name
 
 JITTER = 0.25
@@ -22,11 +23,16 @@ EARLIEST = 0.52
 COUNTABLE = 8  # steps; a longer gap need not be a whole number of them
 
 
+class OffGridError(InputError):
+    """The rows are not whole steps apart."""
+
+
 class Ticks(NamedTuple):
     """A run's rows, with hidden ones where its gaps are."""
 
     elapsed: Array  # (tick,)
     shown: Array  # (row,) each real row's tick
+    step: float | None = None  # in the run's own labels, where its rows were off the grid of whole steps
 
     def spread(self, values: Array) -> Array:
         if len(self.shown) == len(self.elapsed):
@@ -89,16 +95,16 @@ class Clock:
         if not len(gaps):
             return cls("rows", 1.0)
         kind = kinds.pop() if kinds else "rows"
-        clock, labels = cls._of_gaps(kind, gaps), [run.times for run in timed if run.times is not None]
+        clock, labels = cls.of_gaps(kind, gaps), [run.times for run in timed if run.times is not None]
         if kind == "dates" and (calendar := find_calendar(labels, clock.step, is_series)):
-            gaps = np.concatenate([cls(kind, clock.step, None, calendar)._intervals(run) for run in timed])
-            if (gaps > 0).all() and not (kept := cls._of_gaps(kind, gaps)).uneven:
+            gaps = np.concatenate([cls(kind, clock.step, None, calendar).intervals(run) for run in timed])
+            if (gaps > 0).all() and not (kept := cls.of_gaps(kind, gaps)).uneven:
                 clock = cls(kind, calendar.even(kept.step), None, calendar)
         seconds = clock.step * _unit(labels[0]) if labels and not clock.uneven else 0
         return replace(clock, seasons=seasons_of(seconds, clock.calendar)) if seconds else clock
 
     @classmethod
-    def _of_gaps(cls, kind: str, gaps: Array) -> "Clock":
+    def of_gaps(cls, kind: str, gaps: Array) -> "Clock":
         """The step is the typical gap or, where rows often drop out, the typical short one."""
         for guess in np.quantile(gaps, [0.5, 0.1], method="nearest"):
             step = float(np.median(gaps[abs(gaps / guess - 1) < 0.45]))
@@ -137,7 +143,7 @@ class Clock:
     def steps(self, run: Run, step: float | None = None) -> tuple[Array, Array]:
         """How many steps (row − 1,) lead to each later row, and how long they are."""
         step = step or self.step_for(run)
-        ratios = self._intervals(run) / step
+        ratios = self.intervals(run) / step
         if self.uneven:
             counts = np.where(ratios <= self.uneven[1] * 1.001, 1, np.maximum(ratios.round(), 2))
             return counts, ratios / counts
@@ -146,6 +152,11 @@ class Clock:
         is_late = (ratios > 1 + JITTER) & (ratios < 2 - JITTER)
         is_late[1:] &= ~is_late[:-1]
         return np.where(is_late, 1, ratios.round().clip(1)), np.ones(len(ratios))
+
+    def measuring(self) -> "Clock":
+        """One that takes every gap as it is, for a given motion that is told the elapsed time."""
+        kind = "numbers" if self.kind == "rows" else self.kind
+        return replace(self, kind=kind, uneven=self.uneven or (0.0, 1 + JITTER))
 
     def known_step(self, run: Run) -> float | None:
         """None while a model trained without times has seen too little of this run's."""
@@ -160,7 +171,7 @@ class Clock:
                 return ticks._replace(elapsed=np.r_[1, ticks.elapsed[1:]])
             raise InputError("these rows must be timed in the same way as the ones before")
         # Two labels, as a short gap is in order after a late stamp.
-        times, before = _appended(recent[-2:], run.times), len(recent[-2:])
+        times, before = appended(recent[-2:], run.times), len(recent[-2:])
         ticks = self.ticks(Run({}, times, positions=np.arange(-before, len(run))), step)
         first = ticks.shown[before - 1] + 1
         return Ticks(ticks.elapsed[first:], ticks.shown[before:] - first)
@@ -187,8 +198,8 @@ class Clock:
         """The elapsed steps (row,) of future rows, whose labels must carry straight on from `recent`."""
         expected = self.following(recent, step, len(times))
         with suppress(InputError, TypeError):
-            if kind_of(recent) == kind_of(times) == kind_of(joined := _appended(recent[-1:], times)):
-                ratios = self._intervals(Run({}, joined)) / (step or self.step)
+            if kind_of(recent) == kind_of(times) == kind_of(joined := appended(recent[-1:], times)):
+                ratios = self.intervals(Run({}, joined)) / (step or self.step)
                 drift = abs(ratios.cumsum() - np.arange(1, len(times) + 1))
                 if (ratios <= self.uneven[1] * 1.001 if self.uneven else drift <= 0.48).all():
                     return ratios if self.uneven else np.ones(len(times))
@@ -197,7 +208,7 @@ class Clock:
             "label them so, or give them without times"
         )
 
-    def _intervals(self, run: Run) -> Array:
+    def intervals(self, run: Run) -> Array:
         """On the calendar. A stray row outside it, such as one working Saturday, is a step of its own."""
         gaps = intervals(run)
         if self.calendar is None or not isinstance(run.times, pd.DatetimeIndex):
@@ -221,17 +232,14 @@ class Clock:
             is_off &= run.positions[1:] >= 0  # the others were passed in an earlier call
         if is_off.any():
             row = int(is_off.argmax())
-            raise InputError(
+            raise OffGridError(
                 f"{run.place(row + 1)} comes {ratios[row] * step:.4g} after the last, but the model moves in even "
                 f"steps of {step:.4g}; resample the data, or train on times as uneven as these"
             )
 
 
-def _appended(recent: "pd.Index[Any]", times: "pd.Index[Any]") -> "pd.Index[Any]":
-    if isinstance(recent, pd.DatetimeIndex) and isinstance(times, pd.DatetimeIndex):
-        if (recent.tz is None) != (times.tz is None):
-            raise InputError("either all dates have a time zone, or none has")
-        recent = recent.tz_convert(times.tz) if times.tz else recent
+def appended(recent: "pd.Index[Any]", times: "pd.Index[Any]") -> "pd.Index[Any]":
+    recent = comparable(recent, times) if times.dtype.kind == "M" else recent
     return recent.append(times).rename(times.name)
 
 

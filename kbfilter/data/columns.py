@@ -12,7 +12,7 @@ import pandas as pd
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 from kbfilter.core.tags import stored
-from kbfilter.data.sequences import Run, Table
+from kbfilter.data.sequences import Run, Table, side_by_side
 from kbfilter.embeddings.classes import nearest_class
 from kbfilter.embeddings.space import Space
 
@@ -83,6 +83,14 @@ class Columns:
                 f"the {self.role} are infinite in {place}, column {self.names[column]}; use NaN for missing"
             )
         return values
+
+    def completed(self, table: Table) -> Table:
+        """A table that names only some of these columns, with the others added as missing."""
+        found = [find_name(name, self.names) for name in table.names or ()]
+        if not found or None in found or len(found) >= len(self):
+            return table
+        absent = tuple(name for k, name in enumerate(self.names) if k not in found)
+        return side_by_side([table, Table(np.full((len(table.values), len(absent)), np.nan), absent)], self.role)
 
     def with_classes(self, keys: Sequence[Hashable], runs: Sequence[Run]) -> "Columns":
         """With the columns `keys` made discrete. Their classes are whatever the runs hold."""

@@ -1,12 +1,22 @@
 """All that `fit` learns, and all that a tracker remembers."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
+
+from kbfilter.core.errors import InputError
 from kbfilter.core.tags import stored
+from kbfilter.data.backlog import Backlog
 from kbfilter.data.clock import Moment
 from kbfilter.data.schema import Schema
 from kbfilter.data.training import Usage
+from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.filters.ensemble import Ensemble, Progress
+from kbfilter.filters.known import Offsets
+from kbfilter.filters.protocol import Forecaster
+from kbfilter.filters.series.blend import follows_series
 from kbfilter.selection.baselines import KalmanDecoder
 from kbfilter.selection.mixing import Candidate
 
@@ -22,6 +32,37 @@ class Fitted:
     settings: str  # JSON, as recorded in every file
     seed: int
 
+    def start(self, prior: Belief | None = None) -> Progress:
+        return self.ready(self.ensemble.start(prior))
+
+    def ready(self, progress: Progress) -> Progress:
+        """Able to learn the sensors' offsets, wherever the lead filter can say what readings it expects."""
+        if progress.offsets is None and self.expects_readings:
+            return replace(progress, offsets=Offsets.none(self.schema.observations.space))
+        return progress
+
+    @cached_property
+    def expects_readings(self) -> bool:
+        return isinstance(self.ensemble.lead, Forecaster) and json.loads(self.settings).get("sensor") != "Likelihood"
+
+    def require_able(self, rows: Rows) -> None:
+        """Refuse rows that the lead filter cannot use."""
+        lead = self.ensemble.lead
+        if rows.known is not None and not lead.heeds_known_states:
+            raise InputError(f"{self._name} cannot use known_states")
+        if rows.is_split and not lead.splits_steps and not np.isin(rows.elapsed, (1, np.inf)).all():
+            raise InputError(
+                f"{self._name} moves only in even steps of {self.schema.clock.step:.4g}, and these rows fall between "
+                "them; resample the data, or train on times as uneven as these"
+            )
+
+    @property
+    def _name(self) -> str:
+        if follows_series(self.ensemble.lead):
+            return "a model of a plain series"
+        rule = json.loads(self.settings)["rule"]
+        return f"rule {rule['name'] if isinstance(rule, dict) else rule!r}"
+
 
 @stored("position")
 @dataclass(frozen=True)
@@ -33,3 +74,5 @@ class Position:
     rows: int = 0
     step: float | None = None  # in the run's own time labels
     recent: Moment | None = None
+    is_split: bool = False  # some row has been off the grid of whole steps
+    backlog: Backlog | None = None  # its rows' times are `recent`

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any, Literal
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -32,6 +32,15 @@ class Table:
         times, texts = None if self.times is None else self.times[rows], self.texts.items()
         return replace(self, values=self.values[rows], times=times, sequence=None, texts={k: t[rows] for k, t in texts})
 
+    def spread(self, rows: Array, times: "pd.Index[Any]") -> "Table":
+        """With its own rows at these places among the `times`, and nothing in the others."""
+        values = np.full((len(times), self.values.shape[1]), np.nan)
+        texts = {k: np.full(len(times), None) for k in self.texts}
+        values[rows] = self.values
+        for k, cells in texts.items():
+            cells[rows] = self.texts[k]
+        return replace(self, values=values, times=times, texts=texts)
+
 
 @dataclass(frozen=True)
 class Run:
@@ -41,71 +50,49 @@ class Run:
     times: "pd.Index[Any] | None"
     label: Hashable = None
     positions: Array | None = None  # where its rows were in a long table
+    clocks: tuple[tuple[str, Array], ...] = ()  # where tables had their own times: each one's role and rows (row,)
+    shown: Array | None = None  # (row,) which of those rows get a result
 
     def __len__(self) -> int:
         if self.times is not None:
             return len(self.times)
         return len(next(iter(self.tables.values())).values)
 
+    def take(self, rows: Array | slice) -> "Run":
+        times, positions, shown = (
+            None if part is None else part[rows] for part in (self.times, self.positions, self.shown)
+        )
+        tables = {role: table.take(rows) for role, table in self.tables.items()}
+        clocks = tuple((role, own[rows]) for role, own in self.clocks)
+        return Run(tables, cast(Any, times), self.label, cast(Any, positions), clocks, cast(Any, shown))
+
+    def without_truth(self) -> "Run":
+        """Without the rows that only the true states have."""
+        if self.shown is None:
+            return self
+        return self.take(np.any([self.shown, *(own for role, own in self.clocks if role != "states")], 0))
+
     def place(self, row: int) -> str:
         row = row if self.positions is None else int(self.positions[row])
         return f"row {row}" + (f" (sequence {self.label})" if self.label is not None else "")
 
 
-@dataclass(frozen=True)
-class Batch:
-    runs: list[Run]
-    form: Literal["one", "list", "tracks"]
-
-
-def read_batch(**roles: Any) -> Batch:
-    """Line up the sequences given for each role. A role that is None is left out."""
-    given = {role: _sequences(data, role) for role, data in roles.items() if data is not None}
-    counts = {role: len(tables) for role, (tables, _) in given.items()}
-    if len(set(counts.values())) > 1:
-        raise InputError("expected as many sequences in each role, got " + _listed(counts))
-    count = max(counts.values())
-    tracks = [labels for _, labels in given.values() if isinstance(labels, pd.Index)]
-    if any(not labels.equals(tracks[0]) for labels in tracks):
-        raise InputError("the track labels differ between " + " and ".join(given))
-    is_list = any(labels is not None for _, labels in given.values())
-    labels = list(tracks[0]) if tracks else list(range(count)) if is_list else [None]
-    runs = [run for k in range(count) for run in _runs({role: found[0][k] for role, found in given.items()}, labels[k])]
-    is_long = any(table.sequence is not None for tables, _ in given.values() for table in tables)
-    return Batch(runs, "tracks" if tracks else "list" if is_list or is_long else "one")
-
-
-def _listed(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} of {role}" for role, count in counts.items())
-
-
-def _runs(tables: dict[str, Table], label: Hashable) -> list[Run]:
-    lengths = {role: len(table.values) for role, table in tables.items()}
-    where = "" if label is None else f" in sequence {label}"
-    if len(set(lengths.values())) > 1:
-        raise InputError(f"expected as many rows in each role{where}, with time first, got {_listed(lengths)}")
-    # A frame's bare row numbers give way to real times.
-    clocks = [table.times for table in tables.values() if table.times is not None]
-    clocks = [times for times in clocks if not is_row_count(times)] or clocks
-    keys = [table.sequence for table in tables.values() if table.sequence is not None]
-    if any(not times.equals(clocks[0]) for times in clocks) or any((key != keys[0]).any() for key in keys):
-        raise InputError(f"the {' and '.join(tables)}{where} have different time or sequence labels; align them first")
-    times = clocks[0] if clocks else None
-    if not keys:
-        return [Run(tables, times, label)]
-    if times is not None and is_row_count(times):
-        times = None  # they number the whole table, not a run
-    groups = pd.Series(keys[0]).groupby(keys[0], sort=False).indices
-    ordered = sorted(groups.items(), key=lambda group: group[1][0])
-    return [
-        Run(
-            {role: table.take(rows) for role, table in tables.items()},
-            None if times is None else times[rows],
-            key,
-            rows,
-        )
-        for key, rows in ((key, np.asarray(rows)) for key, rows in ordered)
-    ]
+def side_by_side(tables: Sequence[Table], role: str) -> Table:
+    """The columns of tables that have the same rows."""
+    if len(tables) == 1:
+        return tables[0]
+    starts = np.cumsum([0, *(table.values.shape[1] for table in tables)]).tolist()
+    placed = list(zip(tables, starts, strict=False))
+    labels = [name for own, k in placed for name in own.names or range(k, k + own.values.shape[1])]
+    units = tuple(unit for own in tables for unit in own.units or ("",) * own.values.shape[1])
+    return replace(
+        tables[0],
+        values=np.hstack([table.values for table in tables]),
+        names=_names(labels, role),
+        units=units,
+        unreadable={start + k: reason for own, start in placed for k, reason in own.unreadable.items()},
+        texts={start + k: cells for own, start in placed for k, cells in own.texts.items()},
+    )
 
 
 def is_row_count(times: "pd.Index[Any]") -> bool:
@@ -127,7 +114,8 @@ def usable_times(times: "pd.Index[Any] | None") -> "pd.Index[Any] | None":
     return times
 
 
-def _sequences(data: Any, role: str) -> tuple[list[Table], "pd.Index[Any] | range | None"]:
+def read_sequences(data: Any, role: str) -> tuple[list[Table], "pd.Index[Any] | range | None"]:
+    """Also their labels: the tracks', or their places in a list."""
     if isinstance(data, xr.DataArray | xr.Dataset) and "track" in data.dims:
         return _from_xarray(data, role), data.get_index("track")
     if (

@@ -43,7 +43,7 @@ def simulate_states(
     planned = np.zeros((steps, 0)) if controls is None or callable(controls) else np.asarray(controls)
     for row in planned:
         control = np.ravel(controls(state[0], rng) if callable(controls) else row)
-        state = transition.draw((state.copy(), control), rng, state.shape, "transition")
+        state = transition.draw((state.copy(), control, *[1.0] * transition.timed), rng, state.shape, "transition")
         states.append(state[0])
         used.append(control)
     return np.array(states), np.array(used)

@@ -11,8 +11,10 @@ from kbfilter.core.limits import LONGEST_GAP, require_within
 from kbfilter.core.tags import stored
 from kbfilter.data.clock import Clock, Ticks
 from kbfilter.data.columns import ANY, Columns, Missing
+from kbfilter.data.resampling import on_one_grid
 from kbfilter.data.schema import Role, Schema
 from kbfilter.data.sequences import Run
+from kbfilter.data.splitting import ticks_of
 from kbfilter.embeddings.belief import Rows
 from kbfilter.embeddings.space import Space
 from kbfilter.models.examples import Examples
@@ -67,12 +69,14 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
     if total < least:
         raise InputError(f"fitting needs at least {least} rows, with time first, and there are {total}")
     columns = _columns(runs, declared)
-    values = {role: np.concatenate([known.read(run) for run in runs]) for role, known in columns.items()}
     periods = {
         "states": _periods(columns["states"], declared.periodic, "periodic"),
         "observations": _periods(columns["observations"], declared.periodic_observations, "periodic_observations"),
         "controls": _periods(columns["controls"], declared.periodic_controls, "periodic_controls"),
     }
+    runs = on_one_grid(runs, columns, periods)
+    values = {role: np.concatenate([known.read(run) for run in runs]) for role, known in columns.items()}
+    total = len(values["states"])
     bounds = _bounds(columns["states"], declared.bounds, periods["states"])
     is_discrete = _discrete(columns["states"], periods["states"], bounds)
     set_aside = _clean(values, periods, bounds, is_discrete)
@@ -100,6 +104,26 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
     )
     usage = Usage(len(runs), total, used, len(examples.arrivals), set_aside)
     return Schema(roles["states"], roles["observations"], roles["controls"], clock), examples, usage
+
+
+def read_examples(runs: Sequence[Run], schema: Schema) -> Examples:
+    """New labelled runs in the units of a model that is already fitted."""
+    states, parts = [], []
+    for run in filter(len, runs):
+        inputs = run.without_truth()
+        ticks = ticks_of(schema.clock, inputs)
+        parts.append(schema.rows(schema.cells(inputs), ticks))
+        shown = ticks.shown if inputs.shown is None else ticks.shown[inputs.shown]
+        states.append(ticks._replace(shown=shown).spread(schema.truth(run)))
+    if (count := sum(int(np.isfinite(own).all(1).sum()) for own in states)) < 4 * LEAST_ROWS:
+        raise InputError(f"calibrating needs at least {4 * LEAST_ROWS} rows with a whole state, and there are {count}")
+    columns = ("observations", "controls", "elapsed", "numbers")
+    observations, controls, elapsed, numbers = (np.concatenate([getattr(p, name) for p in parts]) for name in columns)
+    rows = Rows(observations, controls, elapsed, numbers, is_split=any(part.is_split for part in parts))
+    truth, readings = np.concatenate(states), schema.observations.space
+    truth[np.isnan(truth).any(1)] = np.nan
+    counts = (readings.centre == 0) & (readings.scale == 1)
+    return Examples(truth, rows, schema.states.space, readings, counts, control_angles=schema.controls.space.angles)
 
 
 def _columns(runs: Sequence[Run], declared: Declared) -> dict[str, Columns]:

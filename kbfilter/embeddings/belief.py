@@ -57,13 +57,17 @@ class Rows:
     elapsed: Array  # (row,) training steps since the row before; infinite where the belief starts afresh
     numbers: Array  # (row,) position in the run, which seeds the row's noise
     extra_noise: Array | None = None  # (row, channel) variance that a faulty channel has gained; None if there is none
+    known: Array | None = None  # (row, coordinate) true states, NaN where unknown; None if there is none
+    is_split: bool = False  # `elapsed` may be part of a step, though training had only whole ones
 
     def __len__(self) -> int:
         return len(self.elapsed)
 
     def __getitem__(self, rows: slice | Array) -> "Rows":
         extra = None if self.extra_noise is None else self.extra_noise[rows]
-        return Rows(self.observations[rows], self.controls[rows], self.elapsed[rows], self.numbers[rows], extra)
+        known = None if self.known is None else self.known[rows]
+        columns = self.observations[rows], self.controls[rows], self.elapsed[rows], self.numbers[rows]
+        return Rows(*columns, extra, known, self.is_split)
 
     @classmethod
     def empty(cls, count: int, channels: int, controls: int) -> "Rows":

@@ -11,9 +11,11 @@ from kbfilter.data.recipe import Recipe
 from kbfilter.data.sequences import Run
 from kbfilter.data.simulated import with_simulated_readings
 from kbfilter.data.training import Declared, read_training
-from kbfilter.models.given import GaussianModel, GivenMotion, GivenSensor, Likelihood, Simulator, standard_covariance
+from kbfilter.models.given import GaussianModel, GivenMotion, GivenSensor, Likelihood, Simulator
 from kbfilter.models.sensor import SensorBank
 from kbfilter.selection.baselines import KalmanDecoder
+from kbfilter.selection.families.chain import ChainFamily
+from kbfilter.selection.families.decoder import DecoderFamily
 from kbfilter.selection.families.series import fit_series
 from kbfilter.selection.mixing import mix
 from kbfilter.selection.parts import Parts
@@ -67,19 +69,23 @@ def learn(
         seed=seed,
     )
     states, observations = schema.states.space, schema.observations.space
-    held_out = examples
+    held_out, known = examples, examples.states[examples.known]
     if recipe.transition:
-        if schema.clock.uneven:
-            raise InputError("a given transition takes one even step, but the training times are uneven")
-        known = examples.states[examples.known]
-        motion = GivenMotion.adapt(recipe.transition, states, schema.controls.space, known, examples.rows.controls)
+        if recipe.published and (recipe.transition.timed or getattr(recipe.transition, "noise", None)):
+            name = recipe.published.name
+            raise InputError(f"rule {name!r} takes neither a timed transition nor a covariance that is a function")
+        if recipe.transition.timed:
+            schema = replace(schema, clock=schema.clock.measuring())
+        elif schema.clock.uneven:
+            raise InputError("a given transition takes one even step, but the training times are uneven; make it timed")
+        controls, step = examples.rows.controls, schema.clock.step
+        motion = GivenMotion.adapt(recipe.transition, states, schema.controls.space, known, controls, step)
         settings, held_out = (
             replace(settings, motion=motion),
             synthetic_runs(examples, motion) if recipe.published and not ordered else examples,
         )
     if isinstance(sensor := recipe.sensor, GaussianModel | Likelihood) and not recipe.published:
-        covariance = standard_covariance(sensor, observations, "sensor") if isinstance(sensor, GaussianModel) else None
-        given = GivenSensor(sensor.function, covariance, states, observations)
+        given = GivenSensor.adapt(sensor, states, observations, known)
         settings = replace(settings, sensor=SensorBank((given,), observations.size))
     trials = Trials(examples, held_out, on_trial=on_trial, has_given_motion=bool(recipe.transition))
     if is_series:
@@ -87,5 +93,8 @@ def learn(
     else:
         parts = Parts(examples, settings)
         trials.is_hedged = not recipe.published and parts.tests.any
-        ensemble, candidates = mix(search([family(parts) for family in recipe.families], trials), trials)
+        families = recipe.families
+        if recipe.rule == "auto" and states.is_discrete.all() and not (recipe.transition or recipe.memory):
+            families = [ChainFamily, DecoderFamily]  # the others would take the classes' numbers for distances
+        ensemble, candidates = mix(search([family(parts) for family in families], trials), trials)
     return Fitted(schema, ensemble, KalmanDecoder.fit(examples), usage, candidates, recorded, seed)

@@ -1,55 +1,49 @@
 """The filter that users fit and run."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from html import escape
 from inspect import signature
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from tqdm import tqdm
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.core.threads import one_thread
-from kbfilter.data.arguments import as_count, as_points
-from kbfilter.data.columns import Columns, Missing, some_of
-from kbfilter.data.fitted import Fitted, Position
-from kbfilter.data.frame import Frame
+from kbfilter.data.arguments import as_count
+from kbfilter.data.batches import read_batch
+from kbfilter.data.columns import Missing, some_of
+from kbfilter.data.fitted import Fitted
 from kbfilter.data.recipe import Recipe, Rule
-from kbfilter.data.sequences import Batch, Table, read_batch
+from kbfilter.data.sequences import Run
 from kbfilter.data.simulated import simulate_states
-from kbfilter.data.training import Bounds, Declared, Discrete, Periods, Usage
-from kbfilter.embeddings.belief import Belief, Rows
-from kbfilter.embeddings.embedding import Embedding
+from kbfilter.data.training import Bounds, Declared, Discrete, Periods, Usage, read_examples
 from kbfilter.embeddings.kernels import Kernel
-from kbfilter.embeddings.mixture import chain
+from kbfilter.estimator import scoring
 from kbfilter.estimator import settings as recorded
 from kbfilter.estimator.fitting import learn
+from kbfilter.estimator.priors import as_belief
+from kbfilter.estimator.running import Runner, progress_bar
 from kbfilter.estimator.series import component_names, components, evaluate_series, future_paths
-from kbfilter.evaluation.report import report
 from kbfilter.filters import smoothing
 from kbfilter.io import models
 from kbfilter.io.files import PathLike
 from kbfilter.models.given import GaussianModel, Likelihood, Simulator
 from kbfilter.posterior.eager import Posterior
 from kbfilter.posterior.lazy import LazyPosterior, is_lazy
-from kbfilter.posterior.recover import recover
-from kbfilter.recovery.density import Density
-from kbfilter.recovery.series import Series
-from kbfilter.selection.baselines import training_marginal
+from kbfilter.selection.calibration import calibrated
 from kbfilter.tracker import Subject, Tracker
 
 if TYPE_CHECKING:
     from kbfilter.plots.model import ModelPlots
 
-Single = Array | pd.DataFrame | pd.Series | xr.DataArray | xr.Dataset
+Single = Array | pd.DataFrame | pd.Series | xr.DataArray | xr.Dataset | dict[str, Any]
 Several = Sequence[Single]
-Outcome = tuple[Series, "pd.Index[Any]"]
 
 
 class KernelBayesFilter:
@@ -130,6 +124,14 @@ class KernelBayesFilter:
         vars(self).update(KernelBayesFilter(**self.get_params() | settings).get_params())
         return self
 
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import InputTags, Tags, TargetTags  # only scikit-learn itself calls this
+
+        return Tags(None, TargetTags(required=True, multi_output=True), input_tags=InputTags(allow_nan=True))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._fitted is not None
+
     @property
     def fitted(self) -> Fitted:
         if self._fitted is None:
@@ -162,23 +164,7 @@ class KernelBayesFilter:
         if observations is None and (states is None or self.sensor is None):
             raise InputError("fit needs observations; for a series with no true states, call fit(observations=series)")
         runs = read_batch(states=states, observations=observations, controls=controls).runs
-        seed = (
-            int(self.rng if isinstance(self.rng, int | np.integer) else np.random.default_rng(self.rng).integers(2**31))
-            % 2**63
-        )
-        declared = Declared(
-            self.periodic, self.bounds, self.periodic_observations, self.missing, self.periodic_controls, self.discrete
-        )
-        with one_thread(), _bar(desc="fitting", unit=" candidates") as bar:
-            self._fitted = learn(
-                runs,
-                self._recipe(),
-                declared,
-                ordered,
-                seed,
-                recorded.as_json(self.get_params(), seed),
-                lambda _: bar.update(),
-            )
+        self._fitted = self._learned(runs, ordered)
         return self
 
     def fit_simulator(self, start: Any, steps: int = 20_000, controls: Any = None) -> Self:
@@ -192,35 +178,81 @@ class KernelBayesFilter:
         )
         return self.fit(states, None, used if used.size else None)
 
-    def start(self, prior: Any = None) -> Tracker:
-        """For live use. `prior` is for row 0: samples (n, state), an `Embedding`, or a `Posterior`'s last step."""
-        position = Position(self.fitted.ensemble.start(None if prior is None else self._belief(prior)))
-        return Tracker(self.fitted, position, self._code)
+    def calibrate(self, states: Any, observations: Any, controls: Any = None) -> Self:
+        """Refit the members' shares and widths on new labelled runs, and keep all that they have learned."""
+        fitted = self.fitted
+        examples = read_examples(
+            read_batch(states=states, observations=observations, controls=controls).runs, fitted.schema
+        )
+        fitted.require_able(examples.rows)
+        with one_thread():
+            ensemble, candidates = calibrated(fitted.ensemble, fitted.candidates, examples)
+        self._fitted = replace(fitted, ensemble=ensemble, candidates=candidates)
+        return self
+
+    def start(self, prior: Any = None, *, window: Any = None) -> Tracker:
+        """For live use. `prior` is as for `filter`.
+
+        With a `window`, sensors may report on their own clocks, and that much late: a timedelta, or a number in the
+        units of the times, which for dates is seconds.
+        """
+        return self._runner(prior).tracker(window)
 
     @overload
-    def filter(self, observations: Single, controls: Any = None, *, prior: Any = None) -> Posterior: ...
+    def filter(
+        self, observations: Single, controls: Any = None, *, prior: Any = None, known_states: Any = None, at: Any = None
+    ) -> Posterior: ...
     @overload
-    def filter(self, observations: Several, controls: Any = None, *, prior: Any = None) -> list[Posterior]: ...
-    def filter(self, observations: Any, controls: Any = None, *, prior: Any = None) -> Any:
+    def filter(
+        self,
+        observations: Several,
+        controls: Any = None,
+        *,
+        prior: Any = None,
+        known_states: Any = None,
+        at: Any = None,
+    ) -> list[Posterior]: ...
+    def filter(
+        self, observations: Any, controls: Any = None, *, prior: Any = None, known_states: Any = None, at: Any = None
+    ) -> Any:
         """p(x_t | y_1..t) at every row. A list of sequences, or a long table, gives a list.
+
+        observations, controls: each may have its own times, and may be a dict of tables, one for each sensor.
+        prior: for the first row. A SciPy distribution, a point, a labelled row or a mapping (whole or in part),
+            samples (n, state), an `Embedding`, or a `Posterior`'s last step.
+        known_states: rows like the states, NaN where unknown. They also teach the filter its sensors' offsets.
+        at: the times to give results at.
 
         Dask-backed tracks give a `LazyPosterior`.
         """
         if is_lazy(observations):
-            return LazyPosterior(partial(self.filter, prior=prior), observations, controls)
-        batch = read_batch(observations=observations, controls=controls)
-        return self._posteriors(batch, [outcome for _, outcome in self._filtered(batch, prior)])
+            return LazyPosterior.of(partial(self.filter, prior=prior), observations, controls, known_states, at)
+        batch = read_batch(at, observations=observations, controls=controls, known_states=known_states)
+        runner = self._runner(prior)
+        return runner.posteriors(batch, [outcome for _, outcome in runner.filtered(batch.runs)])
 
     @overload
-    def smooth(self, observations: Single, controls: Any = None, *, lag: int | None = None) -> Posterior: ...
+    def smooth(self, observations: Single, controls: Any = None, **options: Any) -> Posterior: ...
     @overload
-    def smooth(self, observations: Several, controls: Any = None, *, lag: int | None = None) -> list[Posterior]: ...
-    def smooth(self, observations: Any, controls: Any = None, *, lag: int | None = None) -> Any:
-        """p(x_t | y_1..T) at every row, or with a `lag`, p(x_t | y_1..t+lag)."""
+    def smooth(self, observations: Several, controls: Any = None, **options: Any) -> list[Posterior]: ...
+    def smooth(  # type: ignore[misc]
+        self,
+        observations: Any,
+        controls: Any = None,
+        *,
+        lag: int | None = None,
+        prior: Any = None,
+        known_states: Any = None,
+        at: Any = None,
+    ) -> Any:
+        """p(x_t | y_1..T) at every row, or with a `lag`, p(x_t | y_1..t+lag). The rest is as for `filter`."""
         if is_lazy(observations):
-            return LazyPosterior(partial(self.smooth, lag=lag), observations, controls)
-        batch = read_batch(observations=observations, controls=controls)
-        return self._posteriors(batch, self._smoothed(batch, lag if lag is None else as_count(lag, "lag", 0)))
+            return LazyPosterior.of(
+                partial(self.smooth, lag=lag, prior=prior), observations, controls, known_states, at
+            )
+        batch = read_batch(at, observations=observations, controls=controls, known_states=known_states)
+        runner = self._runner(prior)
+        return runner.posteriors(batch, runner.smoothed(batch.runs, lag if lag is None else as_count(lag, "lag", 0)))
 
     def forecast(
         self,
@@ -230,12 +262,15 @@ class KernelBayesFilter:
         future_controls: Any = None,
         *,
         of: Subject = "states",
+        prior: Any = None,
+        known_states: Any = None,
     ) -> Any:
         """The `steps` rows after the last, as a `Posterior` of the states or `of` the "observations"."""
-        batch = read_batch(observations=observations, controls=controls)
+        batch = read_batch(observations=observations, controls=controls, known_states=known_states)
+        runner = self._runner(prior)
         with one_thread():
-            outcomes = [tracker.ahead(steps, plan, of) for tracker, plan in self._planned(batch, future_controls)]
-        return self._posteriors(batch, outcomes, getattr(self.fitted.schema, of).columns)
+            outcomes = [tracker.ahead(steps, plan, of) for tracker, plan in runner.planned(batch.runs, future_controls)]
+        return runner.posteriors(batch, outcomes, getattr(self.fitted.schema, of).columns)
 
     def sample_paths(
         self,
@@ -246,43 +281,42 @@ class KernelBayesFilter:
         *,
         steps: int | None = None,
         future_controls: Any = None,
+        prior: Any = None,
+        known_states: Any = None,
+        at: Any = None,
     ) -> Any:
         """Whole paths (time, sample, state) drawn given all the observations.
 
         With `steps`, they are paths of a plain series through that many rows after the last.
         """
-        generator, count = np.random.default_rng(rng), as_count(count, "count")
-        if steps is not None:
-            batch, found = read_batch(observations=observations, controls=controls), []
-            with one_thread():
-                for tracker, plan in self._planned(batch, future_controls):
-                    rows, times = tracker.upcoming(steps, plan)
-                    found.append((future_paths(self.fitted, tracker.position.progress, rows, count, generator), times))
-            return self._labelled(batch, found, "sample")
-        return self._paths(
-            observations,
-            controls,
-            count,
-            lambda rows: smoothing.sample_paths(self.fitted.ensemble, rows, count, generator),
-            "sample",
-        )
+        generator, count, runner = np.random.default_rng(rng), as_count(count, "count"), self._runner(prior)
+        batch = read_batch(at, observations=observations, controls=controls, known_states=known_states)
+        if steps is None:
+            return runner.paths(batch, partial(smoothing.sample_paths, count=count, rng=generator), count, "sample")
+        found = []
+        with one_thread():
+            for tracker, plan in runner.planned(batch.runs, future_controls):
+                rows, times = tracker.upcoming(steps, plan)
+                found.append((future_paths(self.fitted, tracker.position.progress, rows, count, generator), times))
+        return runner.labelled(batch, found, "sample")
 
-    def most_probable_path(self, observations: Any, controls: Any = None) -> Any:
+    def most_probable_path(
+        self, observations: Any, controls: Any = None, *, prior: Any = None, known_states: Any = None, at: Any = None
+    ) -> Any:
         """The likeliest whole path (time, state) through the filter's atoms."""
-        return self._paths(
-            observations, controls, 1, lambda rows: smoothing.most_probable_path(self.fitted.ensemble, rows)
-        )
+        batch = read_batch(at, observations=observations, controls=controls, known_states=known_states)
+        return self._runner(prior).paths(batch, smoothing.most_probable_path, 1)
 
     def components(self, observations: Any, controls: Any = None) -> Any:
         """A plain series' parts (time, component, state), given all its rows.
 
         "level", "season", "controls", "cycle" and "noise" add up to it, and "trend" is the level's growth in a row.
         """
-        batch = read_batch(observations=observations, controls=controls)
+        batch, runner = read_batch(observations=observations, controls=controls), self._runner(None)
         if not all(map(len, batch.runs)):
             raise InputError("components need at least one row")
-        found = self._each(batch, lambda rows, shown: components(self.fitted, rows)[shown])
-        return self._labelled(batch, found, "component", component=component_names(self.fitted))
+        found = runner.each(batch.runs, lambda rows, shown: components(self.fitted, rows)[shown])
+        return runner.labelled(batch, found, "component", component=component_names(self.fitted))
 
     def evaluate(
         self,
@@ -291,42 +325,49 @@ class KernelBayesFilter:
         controls: Any = None,
         *,
         smooth: bool = False,
+        prior: Any = None,
+        known_states: Any = None,
         steps: int | None = None,
         start: Any = None,
     ) -> xr.Dataset:
         """Scores on runs that were not used in training, beside the training marginal and a Kalman decoder.
 
+        `state_scores` gives each state's in its own units, and the variables `stretch_*` describe the worst stretches.
+
         With no `states`, a backtest of a plain series: forecasts of `steps` rows (1 by default) from rolling origins,
         beside the naive ones. Rows before the time `start`, such as the training rows, are only history.
         """
-        if observations is None or (smooth if states is None else steps is not None or start is not None):
+        strays = (smooth or None, prior, known_states) if states is None else (steps, start)
+        if observations is None or any(stray is not None for stray in strays):
             raise InputError("evaluate takes states, observations and smooth, or observations, steps and start")
-        if states is None:
-            prepared = [
-                self.start().prepare(run) for run in read_batch(observations=observations, controls=controls).runs
-            ]
-            with one_thread():
-                return evaluate_series(self.fitted, prepared, 1 if steps is None else steps, start)
-        batch, fitted = read_batch(states=states, observations=observations, controls=controls), self.fitted
-        schema, space, runs = fitted.schema, fitted.schema.states.space, batch.runs
-        truth = np.concatenate([schema.states.read(run) for run in runs])
-        outcomes = self._smoothed(batch, None) if smooth else [outcome for _, outcome in self._filtered(batch, None)]
+        runs = read_batch(states=states, observations=observations, controls=controls, known_states=known_states).runs
+        if states is not None:
+            return scoring.evaluate(self._runner(prior), runs, smooth)
+        prepared = [self.start().prepare(run) for run in runs]
         with one_thread():
-            densities = {
-                "kbfilter": Series([part for series, _ in outcomes for part in series.parts], space).density,
-                "kalman decoder": Density(
-                    chain([m for m, _ in self._each(batch, lambda rows, shown: fitted.baseline(rows)[shown])]), space
-                ),
-                "training marginal": Density(
-                    training_marginal(fitted.ensemble.region.states)[np.zeros(len(truth), int)], space
-                ),
-            }
-            numbers = np.repeat(np.arange(len(runs)), [len(run) for run in runs])
-            labels = [0 if run.label is None else run.label for run in runs]
-            times = np.concatenate(
-                [times.to_numpy("M8[us]" if times.dtype.kind == "M" else None) for _, times in outcomes]
-            )
-            return report(densities, truth, numbers, labels, times, schema.states.columns.names)
+            return evaluate_series(self.fitted, prepared, 1 if steps is None else steps, start)
+
+    def score(self, states: Any, observations: Any, controls: Any = None) -> float:
+        """The mean log density of the true states under the filter, so that higher is better, as in scikit-learn."""
+        runs = read_batch(states=states, observations=observations, controls=controls).runs
+        return scoring.mean_log_density(self._runner(None), runs)
+
+    def cross_validate(
+        self,
+        states: Any,
+        observations: Any,
+        controls: Any = None,
+        *,
+        folds: int = 4,
+        by: Literal["run", "time"] | None = None,
+        smooth: bool = False,
+    ) -> xr.Dataset:
+        """`evaluate`'s scores on each `fold`, from a fit on the others with these settings. This model is unchanged.
+
+        A fold is some whole runs, or a block of time from every run. The default is by run where there are enough.
+        """
+        runs = read_batch(states=states, observations=observations, controls=controls).runs
+        return scoring.cross_validate(lambda own: Runner(self._learned(own), self._code), runs, folds, by, smooth)
 
     def save(self, path: PathLike) -> None:
         """To netCDF. A given transition, sensor or kernel is not stored, and must be passed to `load`."""
@@ -350,89 +391,15 @@ class KernelBayesFilter:
         parts = self.rule, self.transition, self.sensor, self.kernel
         return Recipe(*parts, memory, self.power, self.atoms, self.state_kernel, season)
 
-    def _belief(self, prior: Any) -> Belief:
-        states = self.fitted.schema.states
-        if isinstance(prior, Embedding):
-            prior = recover(prior, states=states.columns.names)
-        if isinstance(prior, Posterior):
-            prior = prior.isel(time=[-1]).sample(2048, rng=self.fitted.seed).isel(time=0, drop=True)
-        points = states.space.standardise(as_points(prior, states.columns))
-        if not len(points) or np.isnan(points).any():
-            raise InputError("the prior needs one or more samples with no missing values")
-        return Belief.even(states.space.fold(points).T)
+    def _runner(self, prior: Any) -> Runner:
+        return Runner(self.fitted, self._code, None if prior is None else as_belief(prior, self.fitted))
 
-    def _filtered(self, batch: Batch, prior: Any, keep: bool = True) -> list[tuple[Tracker, Outcome]]:
-        origin = self.start(prior).position
-        trackers = [Tracker(self.fitted, origin, self._code) for _ in batch.runs]
-        prepared = [
-            tracker.prepare(run) for tracker, run in zip(trackers, batch.runs, strict=True)
-        ]  # every error before any work
-        results = []
-        with one_thread(), _bar(desc="filtering", total=sum(map(len, batch.runs)), unit=" rows") as bar:
-            for tracker, run, (rows, ticks, times) in zip(trackers, batch.runs, prepared, strict=True):
-                parts = [part for part in tracker.advance(run, rows, ticks, bar.update) if keep]
-                results.append((tracker, (Series(parts, self.fitted.ensemble.space), times)))
-        return results
-
-    def _smoothed(self, batch: Batch, lag: int | None) -> list[Outcome]:
-        ensemble = self.fitted.ensemble
-
-        def smoothed(rows: Rows, shown: Array) -> Series:
-            part = smoothing.smooth(ensemble, rows, lag)[shown] if len(rows) else ensemble.nothing(rows)
-            return Series([part], ensemble.space)
-
-        return self._each(batch, smoothed)
-
-    def _each(self, batch: Batch, work: Callable[[Rows, Array], Any]) -> list[tuple[Any, "pd.Index[Any]"]]:
-        prepared = [self.start().prepare(run) for run in batch.runs]
-        results = []
-        with one_thread(), _bar("working", " rows", sum(map(len, batch.runs))) as bar:
-            for rows, ticks, times in prepared:
-                results.append((work(rows, ticks.shown), times))
-                bar.update(len(times))
-        return results
-
-    def _paths(self, observations: Any, controls: Any, count: int, draw: Callable[[Rows], Array], *dims: str) -> Any:
-        batch, states = read_batch(observations=observations, controls=controls), self.fitted.schema.states
-        require_within("numbers in one result", count * states.space.size * sum(map(len, batch.runs)))
-        if not all(map(len, batch.runs)):
-            raise InputError("a path needs at least one row")
-        found = self._each(batch, lambda rows, shown: states.restore(draw(rows)[shown]))
-        return self._labelled(batch, found, *dims)
-
-    def _planned(self, batch: Batch, future_controls: Any) -> list[tuple[Tracker, Table | None]]:
-        """A tracker at the end of each run, with the controls that are planned for it."""
-        planned = [None] * len(batch.runs) if future_controls is None else read_batch(controls=future_controls).runs
-        if len(planned) != len(batch.runs):
-            raise InputError(f"expected future_controls for {len(batch.runs)} sequences, got {len(planned)}")
-        pairs = zip(self._filtered(batch, None, keep=False), planned, strict=True)
-        return [(tracker, None if plan is None else plan.tables["controls"]) for (tracker, _), plan in pairs]
-
-    def _labelled(self, batch: Batch, found: Sequence[tuple[Array, "pd.Index[Any]"]], *dims: str, **coords: Any) -> Any:
-        columns = self.fitted.schema.states.columns
-        paths = [
-            Frame({"time": times}, columns).label(path, *dims, "state", in_units=True).assign_coords(coords)
-            for path, times in found
-        ]
-        if batch.form == "tracks":
-            return xr.concat(paths, pd.Index([run.label for run in batch.runs], name="track"))
-        return paths[0] if batch.form == "one" else paths
-
-    def _posteriors(self, batch: Batch, outcomes: Sequence[Outcome], columns: Columns | None = None) -> Any:
-        fitted = self.fitted
-        columns = columns or fitted.schema.states.columns
-        if batch.form == "tracks":
-            series = Series([part for one, _ in outcomes for part in one.parts], outcomes[0][0].space)
-            axes = {"track": pd.Index([run.label for run in batch.runs]), "time": outcomes[0][1]}
-            return Posterior(series, Frame(axes, columns), fitted.settings)
-        labels = [{} if run.positions is None else {"sequence": run.label} for run in batch.runs]
-        posteriors = [
-            Posterior(series, Frame({"time": times}, columns, label), fitted.settings)
-            for (series, times), label in zip(outcomes, labels, strict=True)
-        ]
-        return posteriors[0] if batch.form == "one" else posteriors
-
-
-def _bar(desc: str, unit: str, total: int | None = None) -> "tqdm[Any]":
-    """Shown only on a terminal, and only once the work has taken a while."""
-    return tqdm(desc=desc, unit=unit, total=total, disable=None, delay=1.5, leave=False)
+    def _learned(self, runs: Sequence[Run], ordered: bool = True) -> Fitted:
+        given = self.rng if isinstance(self.rng, int | np.integer) else np.random.default_rng(self.rng).integers(2**31)
+        seed = int(given) % 2**63
+        declared = Declared(
+            self.periodic, self.bounds, self.periodic_observations, self.missing, self.periodic_controls, self.discrete
+        )
+        settings = recorded.as_json(self.get_params(), seed)
+        with one_thread(), progress_bar("fitting", " candidates") as bar:
+            return learn(runs, self._recipe(), declared, ordered, seed, settings, lambda _: bar.update())

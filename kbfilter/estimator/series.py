@@ -11,7 +11,6 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.data.arguments import as_count
-from kbfilter.data.clock import Ticks
 from kbfilter.data.fitted import Fitted
 from kbfilter.embeddings.belief import Rows
 from kbfilter.evaluation.backtest import Stretch, backtest
@@ -19,10 +18,9 @@ from kbfilter.filters.ensemble import Progress
 from kbfilter.filters.protocol import PathFinder
 from kbfilter.filters.series.blend import follows_series, structural_part
 from kbfilter.filters.series.structural import StructuralFilter
+from kbfilter.tracker import Prepared
 
 LEAST_HISTORY = 12  # rows, or two seasons if that is more, but no more than half of the run
-
-Prepared = tuple[Rows, Ticks, "pd.Index[Any]"]
 
 
 def is_series(fitted: Fitted) -> bool:

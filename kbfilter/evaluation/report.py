@@ -8,12 +8,15 @@ import xarray as xr
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
+from kbfilter.embeddings.classes import class_masses, nearest_class
+from kbfilter.recovery import boxes, marginals, moments
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.scores import row_scores
 
 LEVELS = np.array([0.5, 0.8, 0.9, 0.95])
 HEADLINE = 2
 METRICS = ("rmse", "median_error", "nll", "energy_score", "coverage", "box_volume")
+STATE_METRICS = ("rmse", "coverage", "spread", "accuracy")
 
 
 def report(
@@ -23,6 +26,7 @@ def report(
     labels: Sequence[Hashable],
     times: Array,
     states: Sequence[str],
+    units: Sequence[str],
 ) -> xr.Dataset:
     """The filter's density comes first. `runs` numbers each row's sequence. Rows with no whole state are skipped."""
     known = np.flatnonzero(np.isfinite(truth).all(1))
@@ -37,6 +41,7 @@ def report(
         **dict(zip(METRICS, overall[0], strict=True)),
         "scores": (("estimator", "metric"), overall),
         "sequence_scores": (("sequence", "metric"), by_run),
+        "state_scores": (("state", "state_metric"), _by_state(next(iter(densities.values()))[known], truth[known])),
         "level_coverage": (("estimator", "level"), [rows["covered"].mean(0) for rows in scores]),
         "level_box_volume": (("estimator", "level"), [np.median(rows["volume"], axis=0) for rows in scores]),
         "row_error": ("row", ours["error"]),
@@ -50,10 +55,27 @@ def report(
         "level": LEVELS,
         "sequence": names,
         "state": list(states),
+        "state_metric": list(STATE_METRICS),
+        "units": ("state", list(units)),
     }
     return xr.Dataset(variables, coords).assign_coords(
         row=known, time=("row", times[known]), row_sequence=("row", names[runs])
     )
+
+
+def _by_state(density: Density, truth: Array) -> Array:
+    """(state, metric): the RMSE in its own units, how often its own 90% interval held, its standard deviation over
+    its real error, and for a discrete state how often the likeliest class was right."""
+    space = density.space
+    errors = np.sqrt((space.difference(moments.mean(density), truth) ** 2).mean(0))
+    spreads = np.sqrt(moments.covariance(density).diagonal(0, 1, 2).mean(0))
+    ends, held, right = marginals.equal_intervals(density, LEVELS[HEADLINE]), [], np.full(space.size, np.nan)
+    for j, own in enumerate(np.arange(space.size)[:, None]):
+        held.append(boxes.holds(space.select(own), ends[:, own], truth[:, own]).mean())
+        if space.is_discrete[j]:
+            chances = class_masses(density.marginal(own).mixture, 0, space.classes[j])
+            right[j] = (chances.argmax(1) == nearest_class(space.classes[j], truth[:, j])).mean()
+    return np.column_stack([errors * space.scale, held, spreads / errors.clip(1e-300), right])
 
 
 def _metrics(rows: Mapping[str, Array], part: slice) -> list[float]:

@@ -103,6 +103,14 @@ class Chain(Reversible[Belief]):
     def heeds_extra_noise(self) -> bool:
         return True
 
+    @property
+    def heeds_known_states(self) -> bool:
+        return True
+
+    @property
+    def splits_steps(self) -> bool:
+        return True
+
     def without(self, fold: int) -> Self:
         return replace(self, moves=self.moves.without(fold), rule=self.rule.without(fold))
 
@@ -123,6 +131,10 @@ class Chain(Reversible[Belief]):
 
     def update(self, belief: Belief, evidence: Evidence) -> tuple[Belief, float]:
         return self.rule.apply(belief, evidence)
+
+    def condition(self, belief: Belief, known: Array) -> Belief:
+        distances = np.nansum((self.classes - known) ** 2, 1)
+        return self._belief((belief.weights + 1e-30) * (distances <= distances.min() + 1e-12))
 
     def expect(self, belief: Belief, control: Array, rng: np.random.Generator) -> Belief:
         return self.rule.observe(belief, rng)

@@ -1,8 +1,9 @@
 """A weighted average of filters. An average of embeddings is an embedding, so it is a filter too."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,15 @@ from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.embeddings.space import Space
 from kbfilter.filters.health.novelty import Novelty
 from kbfilter.filters.health.screen import Screen, Screened, ScreenState
+from kbfilter.filters.known import Offsets
 from kbfilter.filters.monitor import OUTLIER, Monitor
 from kbfilter.filters.protocol import Filter, Forecaster, Trace
+from kbfilter.filters.standing_in import ages_of, on_whole_steps, uninformed, whole_steps
 from kbfilter.recovery.estimate import MEMBER_COMPONENTS, Pending, Region, Stored, Widening
 
 MOST_LOST = 0.9
+
+Work = Callable[[Filter[Any], Any, Rows], tuple[Trace, Any]]
 
 
 @stored("progress")
@@ -31,6 +36,9 @@ class Progress:
     screen: ScreenState | None = None
     novelty: Array | None = None
     streak: float = 0.0  # the share of the recent rows that were under alarm
+    offsets: Offsets | None = None
+    phase: float = 0.0  # the part of a step that has passed since the last whole one
+    since_known: float = math.inf  # steps since a state was known
 
 
 @stored("ensemble")
@@ -68,15 +76,39 @@ class Ensemble:
         return Progress(states, screen=screen, novelty=novelty)
 
     def run(self, progress: Progress, rows: Rows) -> tuple[Pending, Progress]:
-        seen, screen = self.screened(progress, rows)
-        results = [member.run(state, seen.rows) for member, state in zip(self.members, progress.states, strict=True)]
-        traces, states = zip(*results, strict=True)
+        seen, screen, offsets = self.screened(progress, rows)
+        traces, progress = self.traced(progress, seen.rows)
         estimate, progress = self.combine(traces, rows, seen, progress)
-        return estimate, replace(progress, states=states, answer=self._answer(estimate), screen=screen)
+        return estimate, replace(progress, answer=self._answer(estimate), screen=screen, offsets=offsets)
 
-    def screened(self, progress: Progress, rows: Rows) -> tuple[Screened, ScreenState | None]:
+    def screened(self, progress: Progress, rows: Rows) -> tuple[Screened, ScreenState | None, Offsets | None]:
         """The rows as the members are to see them."""
-        return self.screen.run(progress.screen, rows) if self.screen and progress.screen else (Screened(rows), None)
+        if offsets := progress.offsets:
+            rows, offsets = offsets.run(rows, self.lead, self.region.states, self.space)
+        seen = self.screen.run(progress.screen, rows) if self.screen and progress.screen else (Screened(rows), None)
+        return *seen, offsets
+
+    def traced(
+        self, progress: Progress, rows: Rows, work: Work = lambda member, state, rows: member.run(state, rows)
+    ) -> tuple[list[Trace], Progress]:
+        """Each member's trace of the screened `rows`, and the progress with the members' new states.
+
+        The lead stands in for a member at the rows that it cannot do justice to.
+        """
+        is_whole, phase = whole_steps(rows, progress.phase)
+        ages, (first, state) = ages_of(rows, progress.since_known), work(self.lead, progress.states[0], rows)
+        traces, states = [first], [state]
+        for member, before in zip(self.members[1:], progress.states[1:], strict=True):
+            if is_whole is None or member.splits_steps:
+                trace, state = work(member, before, rows)
+            else:
+                trace, state = on_whole_steps(partial(work, member), before, rows, is_whole, first)
+            if ages is not None and not member.heeds_known_states:
+                trace = uninformed(trace, first, ages, self.space)
+            traces.append(trace)
+            states.append(state)
+        since_known = math.inf if ages is None else float(ages[-1])
+        return traces, replace(progress, states=tuple(states), phase=phase, since_known=since_known)
 
     def nothing(self, rows: Rows) -> Stored:
         """A result of no steps, for `rows` that are empty."""
@@ -110,6 +142,8 @@ class Ensemble:
         if self.novelty and novelty is not None:
             recorded["outside_training"], doubts, novelty = self.novelty.run(novelty, rows, clouds[0].mean(), present)
             lost = np.maximum(lost, MOST_LOST * doubts)
+        if rows.known is not None:
+            lost = lost * np.isnan(rows.known).all(1)
         estimate = Pending(clouds, shares, self.widening, lost, self.space, self.region, recorded)
         return estimate, replace(progress, alarm=float(alarms[-1]), novelty=novelty, streak=streak)
 

@@ -37,7 +37,8 @@ def forecast_observations(
         raise InputError("this rule has no model of the sensor, so it cannot forecast the observations")
     resolution = Resolution(np.full(space.size, 0.005), np.full(space.size, 0.1), 1.0, 2048)
     expected = ensemble.lead.observe(progress.states[0], rows, seed)
-    filled = (Belief(np.nan_to_num(belief.points), belief.weights) for belief in expected)
+    offsets = progress.offsets.present[:, None] if progress.offsets else 0
+    filled = (Belief(np.nan_to_num(belief.points) + offsets, belief.weights) for belief in expected)
     counts = (chunk.stop - chunk.start for chunk in blocks(len(rows), 1, 64))
     return [Pending.plain(Points.gather(islice(filled, count), count, resolution), space).stored() for count in counts]
 

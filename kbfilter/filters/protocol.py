@@ -61,6 +61,16 @@ class Filter(ABC, Generic[State]):
         return False
 
     @property
+    def heeds_known_states(self) -> bool:
+        """Whether it conditions on `Rows.known`. If not, it loses trust for a while after each known state."""
+        return False
+
+    @property
+    def splits_steps(self) -> bool:
+        """Whether it can move over part of a step. If not, it is shown only the rows that complete one."""
+        return False
+
+    @property
     def extrapolates(self) -> bool:
         """Whether it still tracks beyond the training states."""
         return False

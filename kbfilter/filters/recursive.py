@@ -54,6 +54,10 @@ class Recursive(Filter[Latest[B]]):
     def update(self, belief: B, evidence: Any) -> tuple[B, float]:
         """The belief after one row's evidence, and that row's log likelihood."""
 
+    def condition(self, belief: B, known: Array) -> B:
+        """The belief given the coordinates of `known` that are not NaN. Override it with `heeds_known_states`."""
+        return belief
+
     def gather(self, beliefs: Iterable[B], count: int) -> Cloud:
         """`count` beliefs as one cloud. Override it to leave out hidden coordinates, or to say how fine points are."""
         first, *rest = beliefs
@@ -72,12 +76,14 @@ class Recursive(Filter[Latest[B]]):
     def steps(self, state: Latest[B], rows: Rows) -> Iterator[Step[B]]:
         belief, prior = state.belief, state.prior
         columns = self.prepare(rows), rows.controls, rows.elapsed.tolist(), rows.numbers.tolist()
-        for evidence, control, elapsed, number in zip(*columns, strict=True):
+        for t, (evidence, control, elapsed, number) in enumerate(zip(*columns, strict=True)):
             if belief is None or elapsed == math.inf:
                 predicted, prior, is_fresh = self.first(prior), None, True
             else:
                 predicted, is_fresh = self.predict(belief, control, elapsed, number), False
             belief, log_likelihood = self.update(predicted, evidence)
+            if rows.known is not None and np.isfinite(rows.known[t]).any():
+                belief = self.condition(belief, rows.known[t])
             yield Step(predicted, belief, log_likelihood, is_fresh)
 
     def run(self, state: Latest[B], rows: Rows) -> tuple[Trace, Latest[B]]:

@@ -7,7 +7,7 @@ Sampling paths and finding the likeliest are then the algorithms of a hidden Mar
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, Self, cast, runtime_checkable
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import Space
+from kbfilter.filters.known import pinned
 from kbfilter.filters.recursive import B, Latest, Reversible, Step
 from kbfilter.recovery.cloud import Points
 from kbfilter.recovery.density import Density
@@ -45,6 +46,14 @@ class Transition(Protocol[B]):
         """Turn weights (..., atom) on the atoms that were `predicted` into weights on the atoms `before`."""
 
     def without(self, fold: int) -> Self: ...
+
+
+@runtime_checkable
+class Flexible(Protocol):
+    """A transition that may also take part of a step, and go on from atoms that were moved onto a known state."""
+
+    @property
+    def is_flexible(self) -> bool: ...
 
 
 class Update(Protocol[B]):
@@ -99,6 +108,14 @@ class WeightedFilter(Reversible[B]):
     def heeds_extra_noise(self) -> bool:
         return isinstance(self.rule, NoisyUpdate)
 
+    @property
+    def heeds_known_states(self) -> bool:
+        return isinstance(self.transition, Flexible) and self.transition.is_flexible
+
+    @property
+    def splits_steps(self) -> bool:
+        return self.heeds_known_states
+
     def without(self, fold: int) -> Self:
         return replace(self, transition=self.transition.without(fold), rule=self.rule.without(fold))
 
@@ -115,6 +132,9 @@ class WeightedFilter(Reversible[B]):
 
     def update(self, belief: B, evidence: Any) -> tuple[B, float]:
         return self.rule.apply(belief, evidence)
+
+    def condition(self, belief: B, known: Array) -> B:
+        return cast(B, pinned(belief, known, self.space)) if self.heeds_known_states else belief
 
     def expect(self, belief: B, control: Array, rng: np.random.Generator) -> Belief:
         return self.rule.observe(belief, rng)

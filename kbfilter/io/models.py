@@ -8,6 +8,7 @@ import xarray as xr
 from kbfilter.core.errors import InputError
 from kbfilter.core.tags import TAGS
 from kbfilter.io import files, migrations, objects
+from kbfilter.models.given import GaussianModel
 
 
 def encode(root: Any, code: Mapping[str, Any]) -> xr.Dataset:
@@ -27,4 +28,5 @@ def save(path: files.PathLike, kind: str, root: Any, settings: str, code: Mappin
 
 
 def _functions(code: Mapping[str, Any]) -> dict[str, Any]:
-    return {role: getattr(part, "function", part) for role, part in code.items() if part is not None}
+    noises = {f"{role} covariance": part.noise for role, part in code.items() if isinstance(part, GaussianModel)}
+    return {role: getattr(part, "function", part) for role, part in {**code, **noises}.items() if part is not None}

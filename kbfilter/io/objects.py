@@ -128,9 +128,8 @@ def build(root: Any, code: Mapping[str, Any]) -> Any:
         if not isinstance(value, Code):
             return value
         if code.get(role := value.role) is None:
-            raise InputError(
-                f"this model uses your own {role}, and a file holds no code; pass it again: load(path, {role}=...)"
-            )
+            again = f"load(path, {role.split()[0]}=...)"
+            raise InputError(f"this model uses your own {role}, and a file holds no code; pass it again: {again}")
         return code[role]
 
     def built(node: Node) -> Any:

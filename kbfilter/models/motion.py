@@ -98,12 +98,13 @@ class LearnedMotion:
         width = size * (1 + len(self.memory))
         inputs = self.inputs(points[:width], control, elapsed, key)
         velocity, noise, importance = self.draw(inputs, key)
-        velocity += noise
+        part = 1 if self.is_timed else float(elapsed)  # of a step, which gets that share of the noise's variance
+        velocity += noise if part == 1 else noise / math.sqrt(part)
         moved = np.empty_like(points)
         np.add(points[:size], velocity if elapsed == 1 else elapsed * velocity, out=moved[:size])
         for k, rate in enumerate(self.memory, 1):
             average = points[k * size : (k + 1) * size]
-            moved[k * size : (k + 1) * size] = average + rate * (velocity - average)
+            moved[k * size : (k + 1) * size] = average + (1 - (1 - rate) ** part) * (velocity - average)
         moved[width:] = inputs[width : len(points)]  # the controls, where the sensor feels them
         return moved, importance
 

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 
 from kbfilter.core.arrays import Array, scattered
 from kbfilter.core.errors import InputError
+from kbfilter.data.batches import read_batch
 from kbfilter.data.fitted import Fitted
 from kbfilter.data.schema import Role
-from kbfilter.data.sequences import read_batch
 from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.filters.protocol import Forecaster
 from kbfilter.plots.style import BLUE, GREY, axes_or_new, legend_above, plain

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import xarray as xr
 from matplotlib.figure import Figure
 
+from kbfilter.data.arguments import as_path
+from kbfilter.data.stretches import worst_stretches
 from kbfilter.plots.scores import calibration, pit
 from kbfilter.plots.series import backtest
 
@@ -53,10 +55,13 @@ def report_page(title: str, model: str, report: xr.Dataset, posterior: "Posterio
     checks = _figure(10, 3.8)
     for draw, ax in zip((calibration, pit), checks.subplots(1, 2), strict=True):
         draw(report, ax)
-    opening = posterior.isel(time=slice(REPORT_STEPS))
+    opening, truth = posterior.isel(time=slice(REPORT_STEPS)), as_path(truth, posterior.frame, posterior.space)
     sections = {
         "Model": f"<pre>{escape(model)}</pre>",
         "Scores": "<p>Coverage is that of the 90% box. For the rest, lower is better.</p>" + _table(report["scores"]),
+        "By state": "<p>In each state's own units. A spread of 1 is an honest standard deviation.</p>"
+        + _table(report["state_scores"]),
+        "Worst stretches": worst_stretches(report).to_html(float_format="{:.4g}".format, border=0, index=False),
         "By sequence": _table(report["sequence_scores"]),
         "Calibration": _image(checks, "Coverage of the boxes, and where the truth fell in each marginal"),
         "Start of the first sequence": _image(

@@ -229,7 +229,7 @@ class PosteriorPlots:
         return plain(self._columns.names[j], self._columns.units[j])
 
     def _truth(self, truth: Any) -> Array:
-        return as_path(truth, self._whole.frame)
+        return as_path(truth, self._whole.frame, self._whole.space)
 
     def _period(self, j: int) -> float:
         space = self._whole.space

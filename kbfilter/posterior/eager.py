@@ -189,7 +189,7 @@ class Posterior:
 
     def log_density(self, path: Any) -> xr.DataArray:
         """(time,): each step's log density at its own row of `path` (time, state)."""
-        logs = self._density.log_density(self.space.standardise(as_path(path, self.frame))[:, None])[:, 0]
+        logs = self._density.log_density(self.space.standardise(as_path(path, self.frame, self.space))[:, None])[:, 0]
         return self.frame.label(logs - self.space.log_volume, name="log_density")
 
     def grid(self, axes: Axes = 100) -> xr.DataArray:
@@ -228,7 +228,7 @@ class Posterior:
         """
         space = self.space
         is_path = np.ndim(values) > 1 or (space.size == 1 and np.size(values) > 1)
-        at = as_path(values, self.frame) if is_path else as_corner(values, self.frame.columns, np.nan, "values")
+        at = as_path(values, self.frame, space) if is_path else as_corner(values, self.frame.columns, np.nan, "values")
         return self.frame.label(
             marginals.marginal_cdf(self._density, space.standardise(at) + self._margins), "state", name="cdf"
         )

@@ -38,6 +38,12 @@ class LazyPosterior:
     observations: Labelled
     controls: Labelled | None
 
+    @classmethod
+    def of(cls, run: Callable[..., Posterior], observations: Labelled, controls: Any, *others: Any) -> "LazyPosterior":
+        if any(other is not None for other in others):
+            raise InputError("lazy tracks take neither known_states nor at; compute them first")
+        return cls(run, observations, controls)
+
     def __repr__(self) -> str:
         sizes = _along_time(self.observations).sizes
         return f"<LazyPosterior (track: {sizes['track']}, time: {sizes['time']})>"

@@ -76,7 +76,7 @@ def test_gaps_count_and_a_very_long_one_returns_to_the_prior(ten_hertz):
     np.testing.assert_allclose(means(ten_hertz, timed([2, 0.5], [0, 1e8]))[1], means(ten_hertz, [0.5])[0], atol=1e-6)
 
 
-def test_jitter_is_one_step_and_other_rates_are_modelled_or_refused(ten_hertz):
+def test_jitter_is_one_step_and_other_rates_are_parts_of_steps(ten_hertz):
     jittered = np.cumsum(np.r_[np.full(10, 0.1), 0.137, 0.098, np.full(8, 0.1)])
     np.testing.assert_array_equal(
         means(ten_hertz, timed(NEW_READINGS[:20], jittered)), means(ten_hertz, NEW_READINGS[:20])
@@ -85,9 +85,10 @@ def test_jitter_is_one_step_and_other_rates_are_modelled_or_refused(ten_hertz):
     np.testing.assert_allclose(
         means(ten_hertz, timed(NEW_READINGS[::10], np.arange(20.0))), means(ten_hertz, sparse)[::10], atol=1e-5
     )
+    whole = ten_hertz.filter(timed(np.full(60, np.nan), np.arange(60) * 0.1), prior=1.0).mean()[:, 0]
     for times in (np.arange(20) * 0.02, np.arange(20) * 0.14, np.random.default_rng(0).uniform(0.06, 0.3, 20).cumsum()):
-        with pytest.raises(kb.InputError, match=r"even steps of 0\.1"):
-            ten_hertz.filter(timed(NEW_READINGS[:20], times))
+        unseen = ten_hertz.filter(timed(np.full(20, np.nan), times), prior=1.0)
+        np.testing.assert_allclose(unseen.mean()[:, 0], np.interp(times - times[0], whole.time, whole), atol=0.05)
 
 
 def test_uneven_steps_are_learned():

@@ -7,7 +7,7 @@ import xarray as xr
 from references import wander
 
 import kbfilter as kb
-from kbfilter.data.sequences import read_batch
+from kbfilter.data.batches import read_batch
 from kbfilter.data.training import Declared, read_training
 
 STATES, READINGS = wander(300, 0)

@@ -9,7 +9,7 @@ from references import rmse, wander
 from scipy import stats
 
 import kbfilter as kb
-from kbfilter.data.sequences import read_batch
+from kbfilter.data.batches import read_batch
 from kbfilter.data.training import Declared, read_training
 from kbfilter.embeddings.belief import Rows
 from kbfilter.filters.health.screen import Screen

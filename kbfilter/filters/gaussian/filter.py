@@ -15,6 +15,7 @@ from kbfilter.embeddings.mixture import Mixture
 from kbfilter.embeddings.space import Space
 from kbfilter.filters.gaussian import priors, reduction, steps
 from kbfilter.filters.gaussian.backward import Link, choose, scatter
+from kbfilter.filters.gaussian.conditioning import conditioned
 from kbfilter.filters.recursive import Latest, Reversible
 from kbfilter.models.hidden import MotionErrors, SensorErrors
 from kbfilter.models.invariants import Invariants
@@ -75,6 +76,14 @@ class GaussianFilter(Reversible[GaussianAtoms]):
     def extrapolates(self) -> bool:
         return self.sensor.extrapolates
 
+    @property
+    def heeds_known_states(self) -> bool:
+        return True
+
+    @property
+    def splits_steps(self) -> bool:
+        return True
+
     def without(self, fold: int) -> Self:
         return replace(self, motion=self.motion.without(fold), sensor=self.sensor.without(fold))
 
@@ -109,6 +118,9 @@ class GaussianFilter(Reversible[GaussianAtoms]):
             room = count - 1 if count > self.splits else 2 * self.splits // 3  # a prior's many get time to disagree
             atoms = reduction.merge(*atoms, self._angles[: self._seen], room)
         return self._belief(atoms, misses), log_likelihood
+
+    def condition(self, belief: GaussianAtoms, known: Array) -> GaussianAtoms:
+        return self._belief(conditioned(*belief.atoms, known, self._angles), 0)
 
     def gather(self, beliefs: Iterable[GaussianAtoms], count: int) -> Gaussians:
         cloud = Gaussians.gather(list(beliefs), self.space.size)

@@ -38,6 +38,7 @@ class Analogues:
     folds: Array  # (atom,)
     hidden_fold: int = -1
     extrapolates = False
+    is_flexible = True
 
     @classmethod
     def fit(cls, examples: Examples, neighbours: int, most: int | None = None) -> "Analogues":
@@ -70,18 +71,26 @@ class Analogues:
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         weights = self.matrix @ belief.weights
+        if staying := self._staying(control, elapsed):
+            weights += staying * (belief.weights - weights)
         weights += RESTART * self._usual
         if len(self.controls):
             drive = np.append(control, np.log(elapsed))[: len(self.controls), None].astype(np.float32)
             gaps = np.fmax(abs(self.controls - drive), 0) / CONTROL_WIDTH  # an unknown control fits all
-            weights *= 1 / (1 + (gaps * gaps).sum(0)) ** 2
+            weights *= 1 / (1 + (gaps * gaps).sum(0)) ** (2 - 2 * staying)
             weights /= weights.sum()
         return Belief(self.atoms, weights, self.kernel)
 
     def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         restarts = RESTART * self._usual
-        ratio = later / (self.matrix @ before.weights + restarts + 1e-30)
-        return np.asarray(before.weights * ((self._reversed @ ratio.T).T + (ratio @ restarts)[..., None]))
+        staying = self._staying(control, elapsed)
+        ratio = later / ((1 - staying) * (self.matrix @ before.weights) + staying * before.weights + restarts + 1e-30)
+        handed = (1 - staying) * (self._reversed @ ratio.T).T + staying * ratio
+        return np.asarray(before.weights * (handed + (ratio @ restarts)[..., None]))
+
+    def _staying(self, control: Array, elapsed: float) -> float:
+        """The chance that part of a step has not yet led to the next atom, where training had only whole steps."""
+        return max(1 - float(elapsed), 0) if len(self.controls) == len(control) else 0.0
 
     def without(self, fold: int) -> "Analogues":
         return replace(self, hidden_fold=fold)

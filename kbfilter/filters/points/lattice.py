@@ -56,7 +56,7 @@ class Lattice:
     cells: Array  # the atom at each lattice position, or −1
     atoms: Array  # (coordinate, atom)
     quanta: tuple[float, ...] = ()  # one size for each control
-    extrapolates = True
+    extrapolates = is_flexible = True
 
     @classmethod
     def covering(cls, motion: LearnedMotion, beyond: Particles, spacing: Array, inputs: Array) -> "Lattice | None":
@@ -102,14 +102,16 @@ class Lattice:
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         if belief.points is not self.atoms:
             return self._landed(self.beyond.predict(belief, control, elapsed, row))
-        weights = belief.weights.dot(self._matrix(control))
+        weights = belief.weights.dot(self._matrix(control, elapsed))
         if weights[-1] < MOST_LEAK:
             return Belief(self.atoms, weights[:-1], self.kernel)
         return self.beyond.advance(belief, control, elapsed, row, RESTART)
 
     def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         if before.points is self.atoms and predicted.points is self.atoms:
-            return np.asarray(before.weights * ((later / predicted.weights) @ self._matrix(control)[:, :-1].T))
+            return np.asarray(
+                before.weights * ((later / (predicted.weights + 1e-30)) @ self._matrix(control, elapsed)[:, :-1].T)
+            )
         if isinstance(predicted, Landed):
             predicted = predicted.particles
             later = self._taken_off(predicted, later)
@@ -118,33 +120,43 @@ class Lattice:
     def without(self, fold: int) -> "Lattice":
         return replace(self, motion=self.motion.without(fold), beyond=self.beyond.without(fold))
 
-    def _matrix(self, control: Array) -> Array:
-        """The chance of each move (from, to). One more column holds the chance of leaving the lattice."""
-        return self._matrices.get(self._setting(control.tolist()) if self.quanta else (), self._built)
+    def _matrix(self, control: Array, elapsed: float) -> Array:
+        """The chance of each move (from, to). One more column holds the chance of leaving the lattice.
+
+        The lattice cannot resolve a much shorter move than half a step, so other parts of a step are interpolated.
+        """
+        setting = self._setting(control.tolist()) if self.quanta else ()
+        if elapsed >= 1:
+            return self._matrices.get((setting, 1.0), self._built)
+        half, share = self._matrices.get((setting, 0.5), self._built), float(abs(2 * elapsed - 1))
+        end = self._matrix(control, 1) if elapsed > 0.5 else np.eye(*half.shape, dtype=np.float32)
+        return np.asarray((1 - share) * half + share * end)
 
     def _setting(self, control: list[float]) -> Setting:
         pairs = zip(control, self.quanta, strict=True)
         return tuple([None if math.isnan(value) else round(value / quantum) for value, quantum in pairs])
 
     @cached_property
-    def _matrices(self) -> Memo[Setting, Array]:
+    def _matrices(self) -> Memo[tuple[Setting, float], Array]:
         return Memo(3 * MOST_ENTRIES // self.atoms.shape[1] ** 2)
 
-    def _built(self, setting: Setting) -> Array:
+    def _built(self, key: tuple[Setting, float]) -> Array:
+        setting, part = key
         if None not in setting:
-            return self._chances(np.multiply(np.array(setting, float), self.quanta))
+            return self._chances(np.multiply(np.array(setting, float), self.quanta), part)
         # An unknown control takes the values that it had in training.
         usual = self.motion.usual_controls.T
         counts = Counter(
             tuple(guess if given is None else given for given, guess in zip(setting, self._setting(row), strict=True))
             for row in usual[scattered(len(usual), GUESSES)].tolist()
         )
-        total = sum(self._matrices.get(one, self._built) * count for one, count in counts.items())
+        total = sum(self._matrices.get((one, part), self._built) * count for one, count in counts.items())
         return np.asarray(total / counts.total())
 
-    def _chances(self, control: Array) -> Array:
+    def _chances(self, control: Array, part: float) -> Array:
         atoms, noise = self.atoms, self.motion.noise.shape
         centre, spread = self.motion.trend(np.r_[atoms, control[:, None].repeat(atoms.shape[1], 1)])
+        centre, spread = part * centre, math.sqrt(part) * spread
         residuals = ((atoms[:, None] - (atoms + centre)[..., None]) / spread[..., None]).astype(np.float32)
         chances = np.zeros(residuals.shape[1:], np.float32)
         for weight, mean, whitener in zip(noise.weights[0], noise.means[0], noise.whiteners[0], strict=True):

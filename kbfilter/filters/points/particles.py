@@ -17,7 +17,9 @@ from kbfilter.embeddings.belief import RESTART, Belief
 from kbfilter.embeddings.kernels import Kernel, standard_kernel
 from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import Space, lift
-from kbfilter.models.motion import Motion
+from kbfilter.filters.known import Pinned
+from kbfilter.models.given import GivenMotion
+from kbfilter.models.motion import LearnedMotion, Motion
 
 RESTARTED_SHARE = 16
 MOST_RESTART = 0.3
@@ -69,6 +71,10 @@ class Particles:
     def cost(self) -> float:
         return 40 + self.count / 5
 
+    @property
+    def is_flexible(self) -> bool:
+        return isinstance(self.motion, LearnedMotion | GivenMotion)
+
     @cached_property
     def kernel(self) -> Kernel:
         """The one that the backward pass uses."""
@@ -83,7 +89,8 @@ class Particles:
         return Belief(points, self._with_restarts(np.ones(self._settled, np.float32), self.restart), self.kernel)
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
-        restart = self.restart + RESTART_MEMORY * float(belief.weights[self._settled :].sum())
+        doubt = 0.0 if isinstance(belief, Pinned) else float(belief.weights[self._settled :].sum())
+        restart = self.restart + RESTART_MEMORY * doubt
         return self.advance(belief, control, elapsed, row, min(restart, MOST_RESTART))
 
     def advance(self, belief: Belief, control: Array, elapsed: float, row: int, restart: float) -> Offspring:

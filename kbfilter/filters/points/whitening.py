@@ -55,6 +55,14 @@ class Whitened(Filter[WhitenedState]):
     def heeds_extra_noise(self) -> bool:
         return self.inner.heeds_extra_noise
 
+    @property
+    def heeds_known_states(self) -> bool:
+        return self.inner.heeds_known_states
+
+    @property
+    def splits_steps(self) -> bool:
+        return self.inner.splits_steps
+
     def without(self, fold: int) -> Self:
         return replace(self, inner=self.inner.without(fold))
 

@@ -1,45 +1,59 @@
 """Candidates for a state that takes only a few values, whether or not the user has said so."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.errors import InputError
 from kbfilter.embeddings.space import Space
 from kbfilter.filters.chain import Chain, ClassMoves
 from kbfilter.filters.points.update import DensityUpdate
 from kbfilter.models.sensor import SensorBank
 from kbfilter.selection.family import Family, beside
-from kbfilter.selection.parts import POWERS
+from kbfilter.selection.parts import POWERS, Parts
 
 MOST_CLASSES = 32
 LEAST_VISITS = 10  # rows a value, on average, for values that were not declared to count as classes
 SETTINGS = (1, 4, 16)
+CHANNELS = (1, 2, 4)
 
 
 @dataclass(frozen=True)
 class ChainSpec:
     power: float
     settings: int = 1  # of the controls, each with transition chances of its own
+    channels: int | None = None  # how many of the most telling it reads; None for all
 
     def __str__(self) -> str:
         settings = f", {self.settings} settings of the controls" * (self.settings > 1)
-        return "Markov chain" + settings + f", power {self.power:g}" * (self.power != 1)
+        channels = f", best {self.channels} of the channels" * bool(self.channels)
+        return "Markov chain" + settings + channels + f", power {self.power:g}" * (self.power != 1)
 
 
 class ChainFamily(Family[ChainSpec]):
     rules = ("auto", "chain")
 
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._sensors = cache(self._sensor)
+
     def starts(self) -> list[ChainSpec]:
         examples, count = self.examples, len(self._labelled[0])
-        is_few = examples.space.is_discrete.all() or count <= min(MOST_CLASSES, len(examples.known) / LEAST_VISITS)
-        if not is_few or count < 2 or self.settings.motion or self.settings.memory:
+        if count < 2 and examples.space.is_discrete.all():
+            raise InputError("the training states are all of one class, so there is nothing to tell apart")
+        is_few = examples.space.is_discrete.all() or 2 <= count <= min(MOST_CLASSES, len(examples.known) / LEAST_VISITS)
+        if not is_few or self.settings.motion or self.settings.memory:
             return []
-        return [ChainSpec(self.parts.power, SETTINGS[bool(examples.rows.controls.shape[1])])]
+        # A slow error in a channel that adds little looks like evidence, row after row.
+        is_choosy = self.parts.is_learned and self.parts.tests.errors_persist
+        fewer = [count for count in CHANNELS if is_choosy and count < len(examples.counts)]
+        settings = SETTINGS[bool(examples.rows.controls.shape[1])]
+        return [ChainSpec(self.parts.power, settings, count) for count in (None, *fewer)]
 
     def build(self, spec: ChainSpec) -> Chain:
-        (classes, labels), (sensor, atoms) = self._labelled, self._sensor
+        (classes, labels), (sensor, atoms) = self._labelled, self._sensors(spec.channels)
         moves = ClassMoves.count(self.examples, labels, spec.settings)
         return Chain(classes, moves, DensityUpdate(sensor, spec.power, atoms))
 
@@ -59,7 +73,15 @@ class ChainFamily(Family[ChainSpec]):
         return classes[firsts.argsort()], labels
 
     @cached_property
-    def _sensor(self) -> tuple[SensorBank, Array]:
+    def _ranked(self) -> Array:
+        """The channels, by how far they set the classes apart for each independent error that they make."""
+        readings, labels = np.ma.masked_invalid(self.examples.rows.observations), self._labelled[1]
+        means = np.ma.array([readings[labels == k].mean(0) for k in range(labels.max() + 1)])
+        signal, errors = means[labels[labels >= 0]], (readings - means[labels])[labels >= 0]
+        renewal = (np.ma.diff(errors, axis=0) ** 2).mean(0) / (2 * errors.var(0) + 1e-12)  # 1 − ρ
+        return np.argsort(-(signal.var(0) / (errors.var(0) + 1e-12) * (renewal + 1e-3)).filled(0), kind="stable")
+
+    def _sensor(self, channels: int | None) -> tuple[SensorBank, Array]:
         """Also the classes (input, class) as it sees them. The first class needs no flag of its own."""
         classes, labels = self._labelled
         if self.settings.sensor:
@@ -68,4 +90,8 @@ class ChainFamily(Family[ChainSpec]):
         space = Space.around(flags[labels[labels >= 0]])
         flags = space.standardise(flags)
         flagged = replace(self.examples, states=np.where(labels[:, None] < 0, np.nan, flags[labels]), space=space)
+        if channels:
+            is_read = np.isin(np.arange(len(self._ranked)), self._ranked[:channels])
+            rows = replace(flagged.rows, observations=np.where(is_read, flagged.rows.observations, np.nan))
+            flagged = replace(flagged, rows=rows)
         return SensorBank.fit(flagged), np.ascontiguousarray(flags.T, np.float32)
