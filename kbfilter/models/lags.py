@@ -1,6 +1,6 @@
 """Motion for a series with no true states: the state is the series' own last few values."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -8,6 +8,16 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
 from kbfilter.models.examples import Examples
 from kbfilter.models.motion import LearnedMotion
+from kbfilter.regression.ridge import FOLDS
+
+
+class Lagged(Examples):
+    """Examples whose state holds the last few values."""
+
+    @property
+    def folds(self) -> Array:
+        """Blocks dealt in turn. Length scales tuned on whole quarters of the time miss a series' rare turns."""
+        return np.asarray(self.blocks % FOLDS)
 
 
 def with_lags(examples: Examples, lags: int) -> Examples:
@@ -15,7 +25,8 @@ def with_lags(examples: Examples, lags: int) -> Examples:
     moves = [np.roll(examples.velocities, lag, 0) for lag in range(lags - 1)]
     states = np.hstack([examples.states, *moves])
     states[np.isnan(states).any(1)] = np.nan
-    return replace(examples, states=states, memory=(1.0,) * (lags - 1))
+    own = {field.name: getattr(examples, field.name) for field in fields(examples)}
+    return replace(Lagged(**own), states=states, memory=(1.0,) * (lags - 1))
 
 
 @stored("lag-motion")
