@@ -74,7 +74,7 @@ def _oscillates(structural: StructuralFilter, examples: Examples) -> bool:
     if len(structural.periods) or len(values) < 2 * LEAST_ROWS:
         return False
     values = detrend(values, 0)
-    correlations = np.array([np.vecdot(values[lag:], values[:-lag], axis=0) for lag in range(1, len(values) // 10)])
+    correlations = np.array([(values[lag:] * values[:-lag]).sum(0) for lag in range(1, len(values) // 10)])
     correlations /= (values**2).sum(0) + 1e-12
     has_swung = np.minimum.accumulate(correlations) < -SWING
     return bool((has_swung & (correlations > SWING)).any())
