@@ -12,15 +12,18 @@ from kbfilter.embeddings.pooling import Resolution, pool_atoms
 from kbfilter.embeddings.space import lift, wrap_where
 
 CLUSTERS = 32
-WIDE_SHARE = 0.1
+VISITS_EACH = 16
+WIDE_SHARE = 0.3
 FAR = 1e6  # a variance
 HEADINGS = 8
 
 
 def training_prior(states: Array, angles: Array) -> Mixture:
-    """Clusters of the `states` (row, coordinate), and wide atoms for the places between and around them."""
+    """Clusters of the `states` (row, coordinate) in time order, and wide atoms for the places around them."""
+    # Rows that hardly differ are one visit, and clusters of a few visits would only memorise them.
+    visits = np.linalg.norm(wrap_where(angles, np.diff(states, axis=0)), axis=1).clip(max=1).sum()
+    count = min(CLUSTERS, 1 + int(visits / VISITS_EACH))
     states = states[scattered(len(states), 4000)]
-    count = min(CLUSTERS, 1 + len(states) // (8 * len(angles)))
     clusters, wide = _clusters(states, angles, lift(states.T, angles).T, count), _by_heading(states, angles)
     stretch = np.where(angles, 1, 1.5)
     wide = Mixture(wide.weights, wide.means, wide.covariances * np.outer(stretch, stretch))
