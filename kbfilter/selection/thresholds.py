@@ -63,3 +63,6 @@ EXPLORED = 0.04
 JOINT_MARGINS = (0.05, 1.0)
 """What a joint embedding must gain over the ordinary sensor, in the density of the observation: on Markov data, and on
 other data, where it also gains by describing errors that memory explains better."""
+
+MOST_CLASSES, LEAST_VISITS = 32, 10
+"""Values that were not declared count as classes if there are no more, with so many rows each on average."""

@@ -1,7 +1,7 @@
 """Run a candidate over blocks of training rows that it has not learned from, and score its densities."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from kbfilter.models.examples import Examples
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import AS_IS, MEMBER_COMPONENTS, WIDTHS, Region, Widening
 from kbfilter.selection.stacking import best_shares
-from kbfilter.selection.thresholds import HOPELESS
+from kbfilter.selection.thresholds import HOPELESS, LEAST_VISITS, MOST_CLASSES
 
 
 class Stretch(NamedTuple):
@@ -62,6 +62,14 @@ class Trials:
     def truth(self) -> Array:
         pairs = zip(self.stretches, self.spaced, strict=True)
         return np.asarray(self.runs.states[np.concatenate([stretch.sources[rows] for stretch, rows in pairs])])
+
+    @cached_property
+    def blur(self) -> Array:
+        """A covariance that every scored density gains. Where a state repeats a few values exactly, candidates then
+        compete on the mass that they give the right value, and not on how narrow their spikes are."""
+        values = [np.unique(column) for column in self.examples.states[self.examples.known].T]
+        most = min(MOST_CLASSES, len(self.examples.known) / LEAST_VISITS)
+        return np.diag([(np.diff(own).min() / 20) ** 2 if 1 < len(own) <= most else 0.0 for own in values])
 
     def run(self, name: str, member: Filter[Any], may_stop: bool = False) -> "Trial":
         """Fold by fold. If it `may_stop`, a candidate that falls hopelessly behind is spared the other folds."""
@@ -125,6 +133,7 @@ class Trial:
         """Take the next fold's trace, of which the rows `scored` get a density."""
         trials, space, done = self.trials, self.trials.examples.space, len(self.errors) if self.traces else 0
         mixture, truth = trace.cloud[scored].recover(space, MEMBER_COMPONENTS), trials.truth[done : done + len(scored)]
+        mixture = replace(mixture, covariances=mixture.covariances + trials.blur)
         variants = Widening(WIDTHS, np.ones((1, len(AS_IS)))).variants(0, mixture, trials.region.covariance)
         densities = np.exp(np.hstack([Density(one, space).log_density(truth[:, None]) for one in variants]))
         densities += RESTART * densities[:, -1:] + 1e-100

@@ -13,9 +13,8 @@ from kbfilter.filters.points.update import DensityUpdate
 from kbfilter.models.sensor import SensorBank
 from kbfilter.selection.family import Family, beside
 from kbfilter.selection.parts import POWERS, Parts
+from kbfilter.selection.thresholds import LEAST_VISITS, MOST_CLASSES
 
-MOST_CLASSES = 32
-LEAST_VISITS = 10  # rows a value, on average, for values that were not declared to count as classes
 SETTINGS = (1, 4, 16)
 CHANNELS = (1, 2, 4)
 
