@@ -45,7 +45,8 @@ def labels_at(numbers: Array, like: "pd.Index[Any]") -> "pd.Index[Any]":
     """The inverse of `offsets`."""
     if isinstance(like, pd.PeriodIndex):
         return pd.PeriodIndex.from_ordinals(like[0].ordinal + numbers.round().astype(int), freq=like.freqstr)
-    return pd.Index(like[0] + (pd.to_timedelta(numbers, "s") if like.dtype.kind in "Mm" else numbers), name="time")
+    gaps = pd.to_timedelta(numbers, "s") if like.dtype.kind in "Mm" else numbers
+    return cast("pd.Index[Any]", pd.Index(like[0] + gaps, name="time"))
 
 
 def union(indexes: Sequence["pd.Index[Any]"]) -> tuple["pd.Index[Any]", list[Array]]:

@@ -75,6 +75,11 @@ class Rows:
         cells = (np.full((count, width), np.nan) for width in (channels, controls))
         return cls(next(cells), next(cells), np.r_[np.inf, np.ones(count - 1)], np.arange(count))
 
+    @property
+    def is_known(self) -> Array:
+        """(row,) whether any coordinate of the state is."""
+        return np.zeros(len(self), bool) if self.known is None else np.asarray(np.isfinite(self.known).any(1))
+
     def blank(self) -> "Rows":
         """One empty row as wide as these."""
         return Rows.empty(1, self.observations.shape[1], self.controls.shape[1])

@@ -34,7 +34,7 @@ def nearest_class(classes: Array, values: Array) -> Array:
 
 def on_classes(mixture: Mixture, space: Space) -> Mixture:
     """Split each component at the midpoints between classes. Cost: O(components · classes · d²) a step."""
-    for j in np.flatnonzero(space.is_discrete):
+    for j in np.flatnonzero(space.is_discrete).tolist():
         mixture = _split(mixture, j, space.classes[j], spikes(space)[j])
     return mixture
 

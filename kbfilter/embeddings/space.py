@@ -4,7 +4,7 @@ The numerical core works in standard units, where every ordinary coordinate has 
 every angle is in radians. Nothing below the boundary therefore depends on the user's units.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -138,9 +138,11 @@ class Space:
         return limits[0], limits[1]
 
     def select(self, coordinates: Array) -> "Space":
-        parts = [part[coordinates] for part in (self.centre, self.scale, self.angles, self.low, self.high)]
+        centre, scale, angles, low, high = (
+            part[coordinates] for part in (self.centre, self.scale, self.angles, self.low, self.high)
+        )
         kept = np.arange(self.size)[coordinates] if self.is_discrete[coordinates].any() else ()
-        return replace(Space(*parts), classes=tuple(self.classes[j] for j in kept))
+        return Space(centre, scale, angles, low, high, tuple(self.classes[j] for j in kept))
 
     def difference(self, a: Array, b: Array) -> Array:
         """a − b in standard units, the short way round for angles. Coordinates are on the last axis."""

@@ -125,7 +125,8 @@ class KernelBayesFilter:
         return self
 
     def __sklearn_tags__(self) -> Any:
-        from sklearn.utils import InputTags, Tags, TargetTags  # only scikit-learn itself calls this
+        """Only scikit-learn itself calls this, so it is no dependency."""
+        from sklearn.utils import InputTags, Tags, TargetTags
 
         return Tags(None, TargetTags(required=True, multi_output=True), input_tags=InputTags(allow_nan=True))
 

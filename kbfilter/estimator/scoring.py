@@ -55,9 +55,8 @@ def _surprise(runner: Runner, rows: Rows, truth: Array) -> Array:
     fitted, readings = runner.fitted, runner.fitted.schema.observations.space
     ensemble, read = fitted.ensemble, np.flatnonzero(np.isfinite(rows.observations).any(1))
     squares = np.full((PROBED, readings.size), np.nan)
-    for own, t in zip(
-        squares, read[evenly(len(read), PROBED)] if fitted.expects_readings and len(read) else (), strict=False
-    ):
+    probed = read[evenly(len(read), PROBED)] if fitted.expects_readings and len(read) else ()
+    for own, t in zip(squares, probed, strict=False):
         state = given_only(truth[t], ensemble.region.states, ensemble.space)
         centre, variance = expected_readings(ensemble.lead, state, rows[t : t + 1], readings.angles)
         own[:] = readings.difference(rows.observations[t], centre) ** 2 / variance.clip(1e-12)
@@ -92,7 +91,7 @@ def cross_validate(
 
 
 def _by_run(runs: Sequence[Run], folds: int) -> Iterator[tuple[list[Run], list[Run]]]:
-    for first, end in pairwise(np.arange(folds + 1) * len(runs) // folds):
+    for first, end in pairwise(fold * len(runs) // folds for fold in range(folds + 1)):
         yield [*runs[:first], *runs[end:]], list(runs[first:end])
 
 

@@ -85,8 +85,10 @@ class Ensemble:
         """The rows as the members are to see them."""
         if offsets := progress.offsets:
             rows, offsets = offsets.run(rows, self.lead, self.region.states, self.space)
-        seen = self.screen.run(progress.screen, rows) if self.screen and progress.screen else (Screened(rows), None)
-        return *seen, offsets
+        if not (self.screen and progress.screen):
+            return Screened(rows), None, offsets
+        seen, screen = self.screen.run(progress.screen, rows)
+        return seen, screen, offsets
 
     def traced(
         self, progress: Progress, rows: Rows, work: Work = lambda member, state, rows: member.run(state, rows)
@@ -143,7 +145,7 @@ class Ensemble:
             recorded["outside_training"], doubts, novelty = self.novelty.run(novelty, rows, clouds[0].mean(), present)
             lost = np.maximum(lost, MOST_LOST * doubts)
         if rows.known is not None:
-            lost = lost * np.isnan(rows.known).all(1)
+            lost = lost * ~rows.is_known
         estimate = Pending(clouds, shares, self.widening, lost, self.space, self.region, recorded)
         return estimate, replace(progress, alarm=float(alarms[-1]), novelty=novelty, streak=streak)
 

@@ -108,8 +108,7 @@ class Offsets:
         if rows.known is None and self.bank is None:
             return rows, self
         offsets, shifts = self, np.empty(rows.observations.shape)
-        is_known = np.zeros(len(rows), bool) if rows.known is None else np.isfinite(rows.known).any(1)
-        present, waited = self.present, self.waited
+        present, waited, is_known = self.present, self.waited, rows.is_known
         for t, elapsed in enumerate(np.minimum(rows.elapsed, 1e4).tolist()):
             waited += elapsed
             if is_known[t]:

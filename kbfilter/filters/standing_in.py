@@ -45,8 +45,7 @@ def ages_of(rows: Rows, since_known: float) -> Array | None:
     if rows.known is None and since_known >= FORGOTTEN:
         return None
     times = np.minimum(rows.elapsed, FORGOTTEN).cumsum()
-    is_known = np.zeros(len(rows), bool) if rows.known is None else np.isfinite(rows.known).any(1)
-    return np.asarray(times - np.maximum.accumulate(np.where(is_known, times, -since_known)))
+    return np.asarray(times - np.maximum.accumulate(np.where(rows.is_known, times, -since_known)))
 
 
 def uninformed(trace: Trace, lead: Trace, ages: Array, space: Space) -> Trace:

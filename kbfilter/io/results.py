@@ -63,7 +63,7 @@ def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
         return values.reshape(steps.size, *values.shape[steps.ndim :])
 
     mixture = Mixture(flat("component_weight"), flat("component_mean"), flat("component_cov")).trimmed()
-    space = columns.discretised(Space(**{part: dataset[name].to_numpy() for part, name in SPACE.items()}))
+    space = columns.discretised(Space(**{part: dataset[name].to_numpy() for part, name in SPACE.items()}, classes=()))
     is_valid = (
         np.allclose(mixture.weights.sum(1), 1) and np.isfinite(mixture.means).all() and np.isfinite(mixture.roots).all()
     )

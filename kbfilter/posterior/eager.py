@@ -372,7 +372,7 @@ class Posterior:
 
     def _classes(self) -> dict[str, xr.DataArray]:
         """Every discrete state's probabilities side by side, labelled "state=class"."""
-        chances = {self.states[j]: self.class_probabilities(j) for j in np.flatnonzero(self.space.is_discrete)}
+        chances = {self.states[j]: self.class_probabilities(j) for j in np.flatnonzero(self.space.is_discrete).tolist()}
         if not chances:
             return {}
         labels = [f"{name}={label}" for name, own in chances.items() for label in own["class"].values]

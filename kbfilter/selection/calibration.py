@@ -22,9 +22,9 @@ def calibrated(
     """Also the members' new records. They have seen none of these rows, so each runs through them whole, as in use."""
     names = [min(candidates, key=lambda candidate: abs(candidate.share - share)).name for share in ensemble.shares]
     trials = Trials(examples, examples, scored=max(SCORED, len(examples.states) // CHUNK + 1), is_hedged=True)
-    rows, is_known = ensemble.screened(ensemble.start(), examples.rows)[0].rows, np.isfinite(examples.states).all(1)
+    rows = ensemble.screened(ensemble.start(), examples.rows)[0].rows
     chunks = list(blocks(len(rows), 1, CHUNK))
-    held = [np.flatnonzero(is_known[chunk]) for chunk in chunks]
+    held = [np.flatnonzero(np.isfinite(examples.states[chunk]).all(1)) for chunk in chunks]
     pairs = zip(chunks, held, strict=True)
     trials.stretches = [Stretch(0, rows[chunk], own, chunk.start + own) for chunk, own in pairs if len(own)]
     trials.region = ensemble.region

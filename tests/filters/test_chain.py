@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from references import wander
 from scipy import stats
 
 import kbfilter as kb
@@ -106,3 +107,19 @@ def test_classes_go_through_the_command_line_files_and_plots(tmp_path, capsys):
     assert (posterior.class_probabilities("x_mode").idxmax("class") == NAMES[modes]).mean() > 0.8
     ax = posterior.plot("x_mode", kb.read_table(table), ax=Figure().subplots())
     assert [label.get_text() for label in ax.get_yticklabels()] == list(NAMES)
+
+
+def test_a_drifting_channel_that_adds_little_is_left_out():
+    def run(seed, shift):
+        on = simulate(1500, seed)[0] > 0
+        drift = wander(1500, seed, pull=0.998, step=0.03, noise=0.01)[1]
+        return on, np.c_[np.random.default_rng(seed).normal(3 * on), on + drift + shift]
+
+    model, (on, readings) = kb.KernelBayesFilter("chain", discrete=0, rng=0).fit(*run(0, 0)), run(1, 1.5)
+    assert (model.filter(readings).map().values[:, 0] == on).mean() > 0.95
+
+
+def test_the_default_finds_a_chain_that_was_not_declared():
+    (modes, readings), new = simulate(600, 0), simulate(200, 1)[1]
+    posterior = kb.KernelBayesFilter(rng=0).fit(modes, readings).filter(new)
+    assert abs(posterior.probability(0.9, 1.1) - forward(new)[:, 1]).mean() < 0.05

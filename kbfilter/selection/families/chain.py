@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from kbfilter.selection.parts import POWERS, Parts
 from kbfilter.selection.thresholds import LEAST_VISITS, MOST_CLASSES
 
 SETTINGS = (1, 4, 16)
-CHANNELS = (1, 2, 4)
+ENOUGH_MERIT = 0.5  # the share of all that the first channels hold; any more must earn their place
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,8 @@ class ChainFamily(Family[ChainSpec]):
             return []
         # A slow error in a channel that adds little looks like evidence, row after row.
         is_choosy = self.parts.is_learned and self.parts.tests.errors_persist
-        fewer = [count for count in CHANNELS if is_choosy and count < len(examples.counts)]
-        settings = SETTINGS[bool(examples.rows.controls.shape[1])]
-        return [ChainSpec(self.parts.power, settings, count) for count in (None, *fewer)]
+        channels = self._ranking[1] if is_choosy else None
+        return [ChainSpec(self.parts.power, SETTINGS[bool(examples.rows.controls.shape[1])], channels)]
 
     def build(self, spec: ChainSpec) -> Chain:
         (classes, labels), (sensor, atoms) = self._labelled, self._sensors(spec.channels)
@@ -59,9 +59,11 @@ class ChainFamily(Family[ChainSpec]):
     def neighbours(self, spec: ChainSpec) -> list[ChainSpec | None]:
         powers = [] if self.settings.power else beside(spec.power, POWERS)
         counts = beside(spec.settings, SETTINGS) if self.examples.rows.controls.shape[1] else []
-        return [replace(spec, power=power) if power else None for power in powers] + [
-            replace(spec, settings=count) if count else None for count in counts
-        ]
+        changes = [("power", power) for power in powers] + [("settings", count) for count in counts]
+        if spec.channels:
+            more = min(2 * spec.channels, len(self.examples.counts))
+            changes = [("channels", more), ("channels", spec.channels // 2), *changes]
+        return [replace(spec, **cast(Any, {name: value})) if value else None for name, value in changes]
 
     @cached_property
     def _labelled(self) -> tuple[Array, Array]:
@@ -72,13 +74,16 @@ class ChainFamily(Family[ChainSpec]):
         return classes[firsts.argsort()], labels
 
     @cached_property
-    def _ranked(self) -> Array:
-        """The channels, by how far they set the classes apart for each independent error that they make."""
+    def _ranking(self) -> tuple[Array, int]:
+        """The channels, by how far they set the classes apart for each independent error that they make; and how
+        many of them to try first."""
         readings, labels = np.ma.masked_invalid(self.examples.rows.observations), self._labelled[1]
         means = np.ma.array([readings[labels == k].mean(0) for k in range(labels.max() + 1)])
         signal, errors = means[labels[labels >= 0]], (readings - means[labels])[labels >= 0]
-        renewal = (np.ma.diff(errors, axis=0) ** 2).mean(0) / (2 * errors.var(0) + 1e-12)  # 1 − ρ
-        return np.argsort(-(signal.var(0) / (errors.var(0) + 1e-12) * (renewal + 1e-3)).filled(0), kind="stable")
+        renewal = ((errors[1:] - errors[:-1]) ** 2).mean(0) / (2 * errors.var(0) + 1e-12)  # 1 − ρ
+        merits = (signal.var(0) / (errors.var(0) + 1e-12) * (renewal + 1e-3)).filled(0)
+        order = np.argsort(-merits, kind="stable")
+        return order, 1 + int((merits[order].cumsum() < ENOUGH_MERIT * merits.sum()).sum())
 
     def _sensor(self, channels: int | None) -> tuple[SensorBank, Array]:
         """Also the classes (input, class) as it sees them. The first class needs no flag of its own."""
@@ -90,7 +95,7 @@ class ChainFamily(Family[ChainSpec]):
         flags = space.standardise(flags)
         flagged = replace(self.examples, states=np.where(labels[:, None] < 0, np.nan, flags[labels]), space=space)
         if channels:
-            is_read = np.isin(np.arange(len(self._ranked)), self._ranked[:channels])
+            is_read = np.isin(np.arange(len(self.examples.counts)), self._ranking[0][:channels])
             rows = replace(flagged.rows, observations=np.where(is_read, flagged.rows.observations, np.nan))
             flagged = replace(flagged, rows=rows)
         return SensorBank.fit(flagged), np.ascontiguousarray(flags.T, np.float32)
