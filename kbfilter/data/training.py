@@ -18,9 +18,9 @@ from kbfilter.data.splitting import ticks_of
 from kbfilter.embeddings.belief import Rows
 from kbfilter.embeddings.space import Space
 from kbfilter.models.examples import Examples
+from kbfilter.selection.thresholds import MOST_CLASSES
 
 LEAST_ROWS, LEAST_SERIES_ROWS = 8, 4
-MOST_CLASSES = 32  # combinations of the discrete states' classes
 EMPTY_ROWS = 20_000  # room for gaps, however short the data
 WILDNESS = {"states": 3, "observations": 5, "controls": 100}  # widths beyond the middle 98% of a column
 SIZE_LIMITS = {"states": "state coordinates", "observations": "observation channels", "controls": "controls"}

@@ -26,7 +26,7 @@ from kbfilter.models.examples import Examples
 from kbfilter.recovery.cloud import Gaussians
 from kbfilter.regression.ridge import FOLDS
 
-BLUR = 0.01  # the spread of a class's component; a decoder's is the same, so the two compete on mass alone
+CLASS_BLUR = 0.01  # the spread of a class's component; a decoder's is the same, so the two compete on mass alone
 UNSEEN_MOVES = 0.5  # imagined moves out of each class, spread over all classes
 BORROWED_MOVES = 3.0  # moves that each setting of the controls borrows from all the others
 
@@ -144,7 +144,7 @@ class Chain(Reversible[Belief]):
 
     def gather(self, beliefs: Iterable[Belief], count: int) -> Gaussians:
         weights, size = np.array([belief.weights for belief in beliefs]), self.classes.shape[1]
-        blur = min([BLUR, *(np.diff(np.unique(column)).min(initial=1) / 50 for column in self.classes.T)])
+        blur = min([CLASS_BLUR, *(np.diff(np.unique(column)).min(initial=1) / 50 for column in self.classes.T)])
         covariances = np.tile(blur**2 * np.eye(size), (*weights.shape, 1, 1))
         return Gaussians(Mixture(weights, np.tile(self.classes, (count, 1, 1)), covariances))
 

@@ -113,7 +113,7 @@ def test_a_drifting_channel_that_adds_little_is_left_out():
     def run(seed, shift):
         on = simulate(1500, seed)[0] > 0
         drift = wander(1500, seed, pull=0.998, step=0.03, noise=0.01)[1]
-        return on, np.c_[np.random.default_rng(seed).normal(3 * on), on + drift + shift]
+        return on, np.c_[np.random.default_rng(seed).normal(3 * on), 0.3 * on + drift + shift]
 
     model, (on, readings) = kb.KernelBayesFilter("chain", discrete=0, rng=0).fit(*run(0, 0)), run(1, 1.5)
     assert (model.filter(readings).map().values[:, 0] == on).mean() > 0.95

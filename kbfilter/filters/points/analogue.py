@@ -18,12 +18,14 @@ from kbfilter.embeddings.belief import RESTART, Belief
 from kbfilter.embeddings.kernels import GaussianKernel, Kernel
 from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import lift
+from kbfilter.filters.chain import CLASS_BLUR
 from kbfilter.models.examples import Examples
 
 MOST_ATOMS = 6000
 CONTROL_WIDTH = 0.5
 MEMORY_WEIGHT = 0.45
 BLUR = 0.004
+FEW_VALUES = 32
 
 
 @stored("analogues")
@@ -51,9 +53,10 @@ class Analogues:
         )
         return cls(atoms, before, drives, examples.state_angles, metric, neighbours, examples.folds[later])
 
-    @property
+    @cached_property
     def resolution(self) -> Resolution:
-        blur = np.full(len(self.atoms), BLUR)
+        """On a coordinate with few values it is a chain's, so that neither wins by narrower spikes."""
+        blur = np.array([CLASS_BLUR if len(np.unique(line)) <= FEW_VALUES else BLUR for line in self.atoms])
         return Resolution(blur, 3 * blur, 1.0, 384)
 
     @property
