@@ -179,7 +179,8 @@ def _require_overlap(parts: Sequence[Part], indexes: Sequence["pd.Index[Any]"]) 
     """Clocks that never meet are most likely in different units, or have different origins."""
     filled = [(role, own) for (role, _), own in zip(parts, indexes, strict=True) if len(own) > 1]
     ends = np.array([offsets(own[[0, -1]], filled[0][1]) for _, own in filled]).reshape(-1, 2)
+    ends += np.diff(ends) * [-1, 1]  # short tables may just follow each other
     meets = ((ends[:, None, 0] <= ends[:, 1]) & (ends[:, 0] <= ends[:, None, 1])).sum(1)
     if len(filled) > 1 and meets.min() == 1:
-        role, own = filled[meets.argmin()]
-        raise InputError(f"the {role} run from {own[0]} to {own[-1]}, and no other table has a time in between")
+        role, own = filled[np.flatnonzero(meets == 1)[-1]]
+        raise InputError(f"the {role} run from {own[0]} to {own[-1]}, far from the times of the other tables")

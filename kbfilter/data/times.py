@@ -8,7 +8,7 @@ import pandas as pd
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
-from kbfilter.data.sequences import read_table, usable_times
+from kbfilter.data.sequences import is_row_count, read_table, usable_times
 
 SAME = 1e-6  # labels that differ by less than this share of the usual gap are one time
 
@@ -76,6 +76,8 @@ def as_times(given: Any, like: "pd.Index[Any]") -> "pd.Index[Any]":
         times = comparable(cast("pd.Index[Any]", usable_times(times)), like)
     except (TypeError, ValueError) as error:
         raise InputError(f"at must be times like those of the rows ({error})") from None
+    if is_row_count(like) and times.dtype.kind not in "iu":
+        raise InputError("these rows have no times, so at must be whole row numbers; or give them a time column")
     if not (len(times) and times.is_monotonic_increasing and times.is_unique) or np.isinf(offsets(times, times)).any():
         raise InputError("at must be one or more times that increase")
     return times

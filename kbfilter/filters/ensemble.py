@@ -144,9 +144,8 @@ class Ensemble:
         if self.novelty and novelty is not None:
             recorded["outside_training"], doubts, novelty = self.novelty.run(novelty, rows, clouds[0].mean(), present)
             lost = np.maximum(lost, MOST_LOST * doubts)
-        if rows.known is not None:
-            lost = lost * ~rows.is_known
-        estimate = Pending(clouds, shares, self.widening, lost, self.space, self.region, recorded)
+        is_known = None if rows.known is None else rows.is_known
+        estimate = Pending(clouds, shares, self.widening, lost, self.space, self.region, recorded, is_known)
         return estimate, replace(progress, alarm=float(alarms[-1]), novelty=novelty, streak=streak)
 
     @cached_property

@@ -38,7 +38,8 @@ class Density:
 
         Results of unequal widths are padded with NaN.
         """
-        parts = blocks(len(self), cells + 4 * self.unfolded.components * self.space.size**2, 1_000_000)
+        cells += 4 * self.unfolded.components * self.space.size**2
+        parts = blocks(len(self), cells * math.prod(len(own) or 1 for own in self.space.classes), 1_000_000)
         found = [work(self[steps], steps) for steps in parts]
         if found[0].ndim > 1:
             width = max(part.shape[1] for part in found)

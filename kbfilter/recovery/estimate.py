@@ -133,6 +133,7 @@ class Pending:
     space: Space
     region: Region | None  # None for embeddings from elsewhere
     recorded: dict[str, Array]  # diagnostics taken while filtering
+    is_known: Array | None = None  # (step,) where the state was given, so that nothing broad belongs
 
     @classmethod
     def plain(cls, cloud: Cloud, space: Space) -> "Pending":
@@ -147,6 +148,8 @@ class Pending:
         recorded = {name: values[steps] for name, values in self.recorded.items()}
         clouds = tuple(cloud[steps] for cloud in self.clouds)
         part = replace(self, clouds=clouds, shares=self.shares[steps], lost=self.lost[steps], recorded=recorded)
+        if self.is_known is not None:
+            part = replace(part, is_known=self.is_known[steps])
         if "mixture" in self.__dict__ or len(steps) > len(self):
             part.__dict__["mixture"] = self.mixture[steps]
         return part
@@ -204,6 +207,8 @@ class Pending:
         """One component for all the members' broad shares and for being lost. Only its angles come from `centre`."""
         lost = self.lost[:, None]
         shares = self.shares * (lost + (1 - lost) * self.widening.shares[:, -1])
+        if self.is_known is not None:
+            shares = shares * ~self.is_known[:, None]
         weights = shares.sum(1, keepdims=True)
         own = self._blended(np.where(weights > 0, shares / weights.clip(1e-300), self.shares))
         covariances = np.broadcast_to(2 * region.covariance, (len(self), 1, *region.covariance.shape))
