@@ -66,15 +66,19 @@ class SensorErrors:
         return cls(loadings, np.zeros(loadings.shape[1]), shapes)
 
     @classmethod
-    def fit(cls, residuals: Array, persists: bool) -> "SensorErrors":
-        """From `residuals` (channel, row) in time order, NaN where missing."""
-        tamed = _tamed(residuals, WILD)
+    def fit(cls, residuals: Array, persists: bool, is_count: Array) -> "SensorErrors":
+        """From `residuals` (channel, row) in time order, NaN where missing.
+
+        A rare count is news and no outlier, so counts get Gaussian noise.
+        """
+        tamed = np.where(is_count[:, None], residuals, _tamed(residuals, WILD))
         factors, scores, own = _factors(tamed)
         parts, common = ([_split(series, persists) for series in table] for table in (own, scores))
         common = [Parts(0, 0, np.r_[part.wandering, part.white], np.r_[part.persistence, 0]) for part in common]
         parts = _affordable(parts)
         loadings, persistence = _hidden_states(np.c_[factors, np.eye(len(own))], common + parts)
         shapes = _fresh_shapes(own + residuals - tamed, parts)
+        shapes[is_count, :, 1:] = np.array([[[0, part.white]] for part in parts])[is_count]
         is_wild = ((residuals != tamed) & np.isfinite(residuals)).any(0)[np.isfinite(residuals).any(0)]
         ends = np.flatnonzero(np.diff(np.r_[False, is_wild, False]))
         return cls(loadings, persistence, shapes, int(np.diff(ends)[::2].max(initial=1)))

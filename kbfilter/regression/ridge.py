@@ -105,7 +105,7 @@ class Design:
         # A curve must earn about two nats over a line, and a line one over a constant.
         handicap = 1 + np.minimum(np.array(options), 2)[:, None] * 3 / max(np.count_nonzero(weights), 10)
         costs = losses * handicap
-        if not options[0]:
+        if not options[0] and self.basis.limits is not None:
             # Slow errors make chance gains large, so a gain over a constant must also exceed its own standard error.
             cuts = evenly(len(weights), STRETCHES)
             parts = np.stack([np.add.reduceat((targets - held_out) ** 2 * weights, cuts, 1) for _, held_out in trials])

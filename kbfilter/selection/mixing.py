@@ -108,6 +108,11 @@ def _covering(members: Sequence[Trial], shares: Array, widening: Widening) -> Wi
 
 
 def _record(trial: Trial, share: float) -> Candidate:
-    space = trial.trials.examples.space
-    rmse = np.sqrt(((trial.errors * space.scale) ** 2).sum(1).mean())
-    return Candidate(trial.name, float(rmse), space.log_volume - trial.score, share)
+    """One that was stopped early is placed beside the best by how the two did on the same rows."""
+    space, rows = trial.trials.examples.space, len(trial.errors)
+    best = max((other for other in trial.trials.tried if other.is_complete), key=lambda other: other.score)
+    own, theirs, whole = (
+        ((e * space.scale) ** 2).sum(1).mean() + 1e-300 for e in (trial.errors, best.errors[:rows], best.errors)
+    )
+    score = trial.score + best.score - best.scores(rows)[0]
+    return Candidate(trial.name, float(np.sqrt(own * (whole / theirs))), float(space.log_volume - score), share)

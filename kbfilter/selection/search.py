@@ -21,9 +21,9 @@ def search(families: Sequence[Family[Any]], trials: Trials) -> list[Trial]:
     """The finalists."""
     known: dict[Any, Entry] = {}
 
-    def tried(family: Family[Any], spec: Any) -> Entry:
+    def tried(family: Family[Any], spec: Any, rival: Trial | None = None) -> Entry:
         if spec not in known:
-            known[spec] = Entry(family, spec, trials.run(str(spec), family.build(spec), may_stop=True))
+            known[spec] = Entry(family, spec, trials.run(str(spec), family.build(spec), True, rival))
         return known[spec]
 
     def lag(entry: Entry) -> float:
@@ -32,7 +32,7 @@ def search(families: Sequence[Family[Any]], trials: Trials) -> list[Trial]:
     def climbed(best: Entry) -> Entry:
         for move in range(len(best.family.neighbours(best.spec))):
             while (spec := best.family.neighbours(best.spec)[move]) is not None:
-                entry = tried(best.family, spec)
+                entry = tried(best.family, spec, best.trial)
                 if not entry.trial.is_complete or entry.trial.score <= best.trial.score + thresholds.STEP_GAIN:
                     break
                 best = entry

@@ -15,7 +15,10 @@ from kbfilter.models.examples import Examples
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import AS_IS, MEMBER_COMPONENTS, WIDTHS, Region, Widening
 from kbfilter.selection.stacking import best_shares
-from kbfilter.selection.thresholds import HOPELESS, LEAST_VISITS, MOST_CLASSES
+from kbfilter.selection.thresholds import HOPELESS, LEAST_VISITS, MOST_CLASSES, STEP_GAIN
+
+LEAST_READINGS = 20
+LONGEST_WARM_UP = 1000
 
 
 class Stretch(NamedTuple):
@@ -71,8 +74,9 @@ class Trials:
         most = min(MOST_CLASSES, len(self.examples.known) / LEAST_VISITS)
         return np.diag([(np.diff(own).min() / 20) ** 2 if 1 < len(own) <= most else 0.0 for own in values])
 
-    def run(self, name: str, member: Filter[Any], may_stop: bool = False) -> "Trial":
-        """Fold by fold. If it `may_stop`, a candidate that falls hopelessly behind is spared the other folds."""
+    def run(self, name: str, member: Filter[Any], may_stop: bool = False, rival: "Trial | None" = None) -> "Trial":
+        """Fold by fold. If it `may_stop`, a candidate that falls hopelessly behind is spared the other folds, and so
+        is one that is unlikely to beat its `rival`."""
         self.on_trial(name)
         trial, stretches = Trial(name, member, self), self._stretches(member.warm_up)
         for done, (stretch, scored) in enumerate(zip(stretches, self.spaced, strict=True), 1):
@@ -80,6 +84,9 @@ class Trials:
             (cloud, log_likelihood, trust), _ = held_out.run(held_out.start(None), stretch.rows)
             trial.add(Trace(cloud[stretch.held], log_likelihood[stretch.held], trust[stretch.held]), scored)
             if may_stop and self.lag(trial) > HOPELESS * len(stretches) / done:
+                break
+            behind = rival.scores(len(trial.errors))[0] - trial.score if rival else -np.inf
+            if behind > 2 * STEP_GAIN * (len(stretches) / done - 2):
                 break
         self.tried.append(trial)
         return trial
@@ -103,11 +110,14 @@ class Trials:
 
     def _stretches(self, warm_up: int) -> list[Stretch]:
         examples, known = self.runs, self.runs.known
-        stretches = []
+        stretches, readings = [], np.isfinite(examples.rows.observations).any(1).cumsum()
         for fold in np.unique(examples.folds[known]):
             windows, held = [], []
             for inside in self._windows(known[examples.folds[known] == fold]):
-                windows.append(np.arange(max(inside[0] - warm_up, 0), inside[-1] + 1))
+                # Only rows with a reading warm a filter up, and a cold start within an outage says nothing about it.
+                first = readings.searchsorted(readings[inside[0]] - min(warm_up, LEAST_READINGS))
+                first = max(min(first, inside[0] - warm_up), inside[0] - LONGEST_WARM_UP, 0)
+                windows.append(np.arange(first, inside[-1] + 1))
                 held.append(np.isin(windows[-1], inside))
             sources, is_held = np.concatenate(windows), np.concatenate(held)
             rows = examples.rows[sources]

@@ -25,6 +25,7 @@ from kbfilter.recovery.cloud import Gaussians
 SPLIT_ROUNDS = 3
 FAR_SHARE = 0.01
 FARTHEST = 1e4
+WIDEST_STATE, WIDEST_MEMORY = 0.8, 2.0  # training spreads; sigma points beyond the data inflate a forecast of chaos
 WIDEST_ANGLE = 1.5  # radians; sigma points any further out would meet round the back
 DRAWS = 2048
 
@@ -261,8 +262,9 @@ class GaussianFilter(Reversible[GaussianAtoms]):
     def _limits(self) -> tuple[Array, Array, Array]:
         """Of the means and variances. A coordinate that could feed its own growth stays near the training states."""
         seen, space = self._seen, self.space
-        spreads = np.where(self.is_tethered, 2 * np.sqrt(self.usual.covariance()[0].diagonal()), FARTHEST)
-        middle, reach = self.usual.mean()[0], np.where(self._angles[:seen], np.inf, 5 * spreads)
+        usual = np.where(self.is_tethered, np.sqrt(self.usual.covariance()[0].diagonal()), FARTHEST)
+        spreads = usual * np.where(np.arange(seen) < space.size, WIDEST_STATE, WIDEST_MEMORY)
+        middle, reach = self.usual.mean()[0], np.where(self._angles[:seen], np.inf, 10 * usual)
         low = np.maximum(middle - reach, pad_to(space.low, seen, 0, -np.inf))
         high = np.minimum(middle + reach, pad_to(space.high, seen, 0, np.inf))
         return low, high, np.where(self._angles[:seen], WIDEST_ANGLE, spreads) ** 2

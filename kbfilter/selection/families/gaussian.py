@@ -10,6 +10,7 @@ from kbfilter.core.arrays import Array
 from kbfilter.embeddings.space import wrap_where
 from kbfilter.filters.gaussian import priors
 from kbfilter.filters.gaussian.filter import GaussianFilter
+from kbfilter.models.counts import CountSensor
 from kbfilter.models.examples import Examples
 from kbfilter.models.given import GivenMotion, GivenSensor
 from kbfilter.models.hidden import MotionErrors, SensorErrors
@@ -99,7 +100,8 @@ class GaussianFamily(Family[GaussianSpec]):
             assert given.covariance is not None
             sensor_errors = SensorErrors.gaussian(given.covariance)
         else:
-            sensor_errors = SensorErrors.fit(_held_out_residuals(sensor, examples), hidden)
+            is_count = np.concatenate([[isinstance(part, CountSensor)] * len(part.channels) for part in bank.parts])
+            sensor_errors = SensorErrors.fit(_held_out_residuals(sensor, examples), hidden, is_count)
         states, angles = moving.states[moving.known], moving.state_angles
         usual = priors.training_prior(states, angles)
         is_tethered = np.arange(len(angles)) >= examples.space.size
