@@ -137,7 +137,7 @@ class Ensemble:
             "outlier": surprise > OUTLIER,
             "lost": alarms > self.monitor.limit,
         } | seen.diagnostics()
-        lost, streak = self.monitor.lost(alarms, progress.streak)
+        lost, streak = self.monitor.lost(alarms, progress.streak, self.lead.extrapolates)
         lost = np.minimum(lost, MOST_LOST)
         clouds, _, trusts = zip(*traces, strict=True)
         shares, novelty = self._shares(trusts, seen.growth), progress.novelty

@@ -12,6 +12,7 @@ OUTLIER = 6.0
 ALARM_RATE = 0.25
 STREAK_RATE = 0.02
 GROWTH = 0.3  # of the log of the share for being lost, in each of the first rows of an alarm
+COASTING = 4.0
 
 
 @stored("monitor")
@@ -46,12 +47,14 @@ class Monitor:
         clipped = np.fmin(np.fmax(surprise, -1.0) + np.isnan(surprise), OUTLIER)
         return running_average(clipped, ALARM_RATE, np.array(start))
 
-    def lost(self, alarms: Array, streak: float) -> tuple[Array, float]:
+    def lost(self, alarms: Array, streak: float, finds_itself: bool) -> tuple[Array, float]:
         """The share to give a density as broad as the training states, and the streak of alarms to carry on.
 
         A filter that was close a moment ago is still fairly close. So the share starts where it would about double
-        the variance, and grows geometrically for as long as the alarm lasts.
+        the variance, and grows geometrically for as long as the alarm lasts. A filter that `finds_itself` again is
+        more likely coasting through a burst of bad readings, so its share stops early.
         """
         streaks = running_average(1.0 * (alarms > self.limit), STREAK_RATE, np.array(streak))
-        most = np.minimum(self.closeness * np.exp(GROWTH / STREAK_RATE * streaks), 1)
+        ceiling = COASTING * self.closeness if finds_itself else 1
+        most = np.minimum(self.closeness * np.exp(GROWTH / STREAK_RATE * streaks), min(ceiling, 1))
         return np.minimum(np.maximum(alarms - self.limit, 0), most), float(streaks[-1])

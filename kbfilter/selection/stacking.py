@@ -34,9 +34,17 @@ def best_shares(densities: Array, steps: int = 60) -> Array:
 
 def stack(evidence: Evidence, hedged: bool) -> Array:
     """Shares (member, variant). A mix is `hedged` where the data is not Markov, so that no member can be exact."""
-    shares = _hedged(evidence) if hedged else _plain(evidence)
+    shares = _hedged(evidence) if hedged or _averaging_pays(evidence) else _plain(evidence)
     shares[:, :-1] *= shares[:, :-1] > thresholds.LEAST_SHARE * shares.sum(1, keepdims=True)
     return np.asarray(shares / shares.sum())
+
+
+def _averaging_pays(evidence: Evidence) -> bool:
+    """Nothing improves on an exact filter's mean, so if some average clearly does, the best member is not one."""
+    best = np.argmax([np.log(table @ best_shares(table)).mean() for table in evidence.densities])
+    own = (evidence.errors[best] ** 2).sum(1)
+    gains = own - (((evidence.errors + evidence.errors[best]) / 2) ** 2).sum(2)
+    return any(gain.mean() > max(standard_error(gain), thresholds.AVERAGING_GAIN * own.mean()) for gain in gains)
 
 
 def _plain(evidence: Evidence) -> Array:
