@@ -59,6 +59,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
     splits: int  # atoms split only while there are fewer than this
     power: float = 1.0
     invariants: Invariants | None = None
+    memory_range: Array | None = None  # (2, memory), where beyond it the sensor is blind and could not bring it back
 
     @property
     def warm_up(self) -> int:
@@ -265,8 +266,11 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         usual = np.where(self.is_tethered, np.sqrt(self.usual.covariance()[0].diagonal()), FARTHEST)
         spreads = usual * np.where(np.arange(seen) < space.size, WIDEST_STATE, WIDEST_MEMORY)
         middle, reach = self.usual.mean()[0], np.where(self._angles[:seen], np.inf, 10 * usual)
-        low = np.maximum(middle - reach, pad_to(space.low, seen, 0, -np.inf))
-        high = np.minimum(middle + reach, pad_to(space.high, seen, 0, np.inf))
+        least, most = (
+            np.outer([-np.inf, np.inf], np.ones(seen - space.size)) if self.memory_range is None else self.memory_range
+        )
+        low = np.maximum(middle - reach, np.r_[space.low, least])
+        high = np.minimum(middle + reach, np.r_[space.high, most])
         return low, high, np.where(self._angles[:seen], WIDEST_ANGLE, spreads) ** 2
 
     @cached_property

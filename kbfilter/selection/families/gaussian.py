@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, scattered
 from kbfilter.embeddings.space import wrap_where
 from kbfilter.filters.gaussian import priors
 from kbfilter.filters.gaussian.filter import GaussianFilter
@@ -110,19 +110,18 @@ class GaussianFamily(Family[GaussianSpec]):
         is_free = far_slopes(sensor.moments, examples.states.shape[1], len(angles)).any(0) & ~is_tethered
         is_free[: examples.space.size] &= ~examples.space.is_folded
         far = priors.far_prior(states, angles, is_free) if is_free.any() else None
-        return GaussianFilter(
-            motion,
-            motion_errors,
-            sensor,
-            sensor_errors,
-            examples.space,
-            usual,
-            far,
-            is_tethered,
-            0,
-            1.0,
-            self._invariants,
-        )
+        parts = motion, motion_errors, sensor, sensor_errors, examples.space, usual, far, is_tethered
+        return GaussianFilter(*parts, SPLITS[0], 1.0, self._invariants, _memory_range(sensor, examples, len(angles)))
+
+
+def _memory_range(sensor: SensorMoments, examples: Examples, seen: int) -> Array | None:
+    """That of training, if the sensor stops counting well beyond it."""
+    states, memory = examples.states[examples.known], slice(examples.space.size, seen)
+    some = states[scattered(len(states), 200)]
+    beyond = some.copy()
+    beyond[:, memory] += 2 * np.ptp(states[:, memory], axis=0)
+    here, there = (sensor.moments(points.T)[1] for points in (some, beyond))
+    return np.array([states.min(0), states.max(0)])[:, memory] if np.median(there / here) > 2 else None
 
 
 def _held_out_residuals(sensor: SensorMoments, examples: Examples) -> Array:
