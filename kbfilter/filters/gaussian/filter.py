@@ -180,8 +180,9 @@ class GaussianFilter(Reversible[GaussianAtoms]):
     def _corrected(self, atoms: Atoms, evidence: Evidence) -> tuple[Atoms, float, float]:
         (channels, readings, control), sensor, errors = evidence, self.sensor, self.sensor_errors
         atoms, linear = self._linearised(atoms, lambda at: sensor(at, control), channels, sensor.angles)
-        given = linear, channels, readings, sensor.angles, errors.loadings, errors.shapes, self.power
-        weights, means, covariances, log_likelihood, wild = steps.correct(*atoms, *given)
+        weights, means, covariances, log_likelihood, wild = steps.correct(
+            *atoms, linear, channels, readings, sensor.angles, errors.loadings, errors.shapes, self.power
+        )
         return (weights, means, covariances), log_likelihood, wild
 
     def _linearised(self, atoms: Atoms, model: Model, outputs: Array, angles: Array) -> tuple[Atoms, tuple[Array, ...]]:
