@@ -11,6 +11,7 @@ from kbfilter.models.sensor import SensorBank
 from kbfilter.selection.thresholds import WORTHWHILE
 
 MOST_ROWS = 5000
+MOST_COUNTED = 4  # coordinates
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,10 @@ class ResidualTests:
         by_velocity = _explained(errors, examples.velocities[later]).sum()
         if isinstance(motion, LearnedMotion):
             surprises, surprises_before = (motion.residuals(examples, rows) for rows in (later, later - 1))
-            by_velocity += _explained(surprises, np.c_[surprises_before, examples.velocities[later - 1]]).sum()
-            by_velocity += _explained(abs(surprises), abs(surprises_before)).sum()
+            gains = _explained(surprises, np.c_[surprises_before, examples.velocities[later - 1]])
+            gains += _explained(abs(surprises), abs(surprises_before))
+            # In a wide state, a trace of the regression's own error in every coordinate would add up to a pattern.
+            by_velocity += gains.mean() * min(len(gains), MOST_COUNTED)
         own = [
             _explained(now[:, None], before[:, None])[0] for now, before in zip(errors.T, errors_before.T, strict=True)
         ]

@@ -34,7 +34,10 @@ def best_shares(densities: Array, steps: int = 60) -> Array:
 
 def stack(evidence: Evidence, hedged: bool) -> Array:
     """Shares (member, variant). A mix is `hedged` where the data is not Markov, so that no member can be exact."""
-    shares = _hedged(evidence) if hedged or _averaging_pays(evidence) else _plain(evidence)
+    if hedged or _averaging_pays(evidence):
+        shares = _hedged(evidence, thresholds.HEDGE_EPISODES * hedged)
+    else:
+        shares = _plain(evidence)
     shares[:, :-1] *= shares[:, :-1] > thresholds.LEAST_SHARE * shares.sum(1, keepdims=True)
     return np.asarray(shares / shares.sum())
 
@@ -75,7 +78,7 @@ def _plain(evidence: Evidence) -> Array:
     return shares
 
 
-def _hedged(evidence: Evidence) -> Array:
+def _hedged(evidence: Evidence, extra_episodes: int) -> Array:
     """Every member is wrong in its own way, and the held-out rows hold only a few independent episodes.
 
     So members are weighed by the error of the mixed mean as well as by log score, and the widths act as if a few more
@@ -89,7 +92,7 @@ def _hedged(evidence: Evidence) -> Array:
         widths *= (1 / mixed) @ densities
         widths /= widths.sum(1, keepdims=True)
     episodes = min(thresholds.MOST_EPISODES, np.log(mixed).var() / (standard_error(np.log(mixed)) ** 2 + 1e-12))
-    widths = episodes * widths + thresholds.HEDGE_EPISODES * HEDGE / HEDGE.sum()
+    widths = episodes * widths + extra_episodes * HEDGE / HEDGE.sum()
     shares = np.zeros((len(evidence.costs), len(AS_IS)))
     shares[chosen] = weights[:, None] * widths / widths.sum(1, keepdims=True)
     return _with_little_breadth(shares, evidence.errors)

@@ -67,5 +67,5 @@ other data, where it also gains by describing errors that memory explains better
 MOST_CLASSES, LEAST_VISITS = 32, 10
 """Values that were not declared count as classes if there are no more, with so many rows each on average."""
 
-AVERAGING_GAIN = 0.03
-"""The share of the squared error that averaging two means must remove, for data that looked Markov to be hedged too."""
+AVERAGING_GAIN = 0.08
+"""The share of the squared error that averaging two means must remove, for data that looked Markov to be mixed too."""

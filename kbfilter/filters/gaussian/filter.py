@@ -63,7 +63,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
 
     @property
     def warm_up(self) -> int:
-        return 150 if self._persistence.any() else 25
+        return 150 if self._persistence.any() else max(25, 5 * self.space.size)
 
     @property
     def cost(self) -> float:

@@ -21,7 +21,7 @@ from kbfilter.regression.trend import MOST_ROWS, Trend
 from kbfilter.selection.family import Family, beside
 from kbfilter.selection.parts import NO_MEMORY, POWERS, Memory, Parts
 
-SPLITS = (9, 27)
+SPLITS = (27, 9)  # on Markov data, and on other data, where the models are too rough for more to pay
 MOTION_NOISES = (1.0, 3.0, 9.0)  # times the variance of held-out moves, which new runs often exceed
 
 
@@ -59,7 +59,7 @@ class GaussianFamily(Family[GaussianSpec]):
         hidden = parts.tests.any
         noise = MOTION_NOISES[hidden and settings.motion is None]
         first = GaussianSpec(
-            Memory(settings.memory or ()), hidden, settings.atoms or SPLITS[0], noise, settings.power or 1.0
+            Memory(settings.memory or ()), hidden, settings.atoms or SPLITS[hidden], noise, settings.power or 1.0
         )
         specs = [first, replace(first, memory=parts.memory)] if hidden else [first]
         if parts.tests.errors_persist:  # with no hidden state to soak it up, a lasting burst of error stays an outlier
@@ -76,7 +76,6 @@ class GaussianFamily(Family[GaussianSpec]):
         if self.parts.tests.any:
             changes += [("motion_noise", noise) for noise in beside(spec.motion_noise, MOTION_NOISES)[::-1]]
             changes += [("power", None if settings.power else beside(spec.power, POWERS)[0])]
-        changes += [("splits", None if settings.atoms else beside(spec.splits, SPLITS)[0])]
         return [None if value is None else replace(spec, **{name: value}) for name, value in changes]
 
     @cached_property
