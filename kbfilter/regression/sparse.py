@@ -15,6 +15,7 @@ SIGNIFICANT = 4.0  # standard errors, and one more for a product, as hundreds of
 MOST_TERMS = 48
 SHORTLIST = 60
 ROUNDS = 6
+LENIENCY = 0.3
 FEW_INPUTS = 12  # up to here every triple is tried, and beyond only those that extend a chosen pair
 DEGREE_HANDICAP = 0.8
 COLLINEAR = 1e-4
@@ -44,18 +45,22 @@ def stepwise(table: Array, target: Array, precision: Array, banned: int = 0) -> 
     """
     terms, weights = [CONSTANT], precision
     residuals = target - np.average(target, weights=weights)
-    for attempt in range(ROUNDS):
+    is_last = False
+    for attempt in range(1, ROUNDS + 2):
         pool = list(dict.fromkeys([*terms, *_shortlist(table, terms, residuals, weights)]))
         pool = [term for term in pool if not banned or term != (0, 0, banned)]
         features, rooted = evaluate(table, pool) * np.sqrt(weights), target * np.sqrt(weights)
         degrees = np.count_nonzero(pool, axis=1)
         added = _forward(features, rooted, degrees)
-        kept, coefficients, errors = _backward(features[added], rooted, degrees[added] > 1)
+        # While true terms are missing, the errors that they leave make the others look weaker than they are.
+        bars = (SIGNIFICANT + (degrees[added] > 1)) * (1 if is_last else LENIENCY)
+        kept, coefficients, errors = _backward(features[added], rooted, bars)
         earlier, terms = terms, [pool[added[k]] for k in kept]
         residuals = target - coefficients @ evaluate(table, terms)
         weights = precision * robust_weights(residuals * np.sqrt(precision))
-        if attempt and set(terms) == set(earlier):
+        if is_last:
             break
+        is_last = attempt == ROUNDS or len(terms) <= len(earlier) or len(terms) <= 3
     return Fit(terms, coefficients, errors)
 
 
@@ -98,16 +103,16 @@ def _forward(features: Array, target: Array, degrees: Array) -> list[int]:
             return added
 
 
-def _backward(features: Array, target: Array, is_product: Array) -> tuple[list[int], Array, Array]:
-    """Drop the weakest term while it is not significant. Returns the rest, their coefficients and standard errors."""
+def _backward(features: Array, target: Array, bars: Array) -> tuple[list[int], Array, Array]:
+    """Drop the weakest term while it is short of its bar. Returns the rest, their coefficients and standard errors."""
     gram, pulls, kept = features @ features.T, features @ target, list(range(len(features)))
     inverse = np.linalg.inv(gram)
     inflation = _error_variances(inverse @ features, target - pulls @ inverse @ features) / inverse.diagonal()
     while True:
         inverse = np.linalg.inv(gram[np.ix_(kept, kept)])
         coefficients, errors = inverse @ pulls[kept], np.sqrt(inverse.diagonal() * inflation[kept]) + 1e-12
-        scores = np.r_[np.inf, (abs(coefficients) / errors - is_product[kept])[1:]]
-        if scores.min() >= SIGNIFICANT:
+        scores = np.r_[np.inf, (abs(coefficients) / errors - bars[kept])[1:]]
+        if scores.min() >= 0:
             return kept, coefficients, errors
         del kept[scores.argmin()]
 
