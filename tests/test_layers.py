@@ -25,9 +25,8 @@ HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
 
 
 def imports(path):
-    """Every module that a file imports at run time."""
+    """Every module that a file imports, if only for its types."""
     tree = ast.parse(path.read_text("utf-8"))
-    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -4,18 +4,16 @@ import base64
 import io
 from html import escape
 from string import Template
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xarray as xr
 from matplotlib.figure import Figure
 
 from kbfilter.data.arguments import as_path
 from kbfilter.data.stretches import worst_stretches
+from kbfilter.plots.plottable import Plottable
 from kbfilter.plots.scores import calibration, pit
 from kbfilter.plots.series import backtest
-
-if TYPE_CHECKING:
-    from kbfilter.posterior.eager import Posterior
 
 MOST_PANELS = 6
 REPORT_STEPS = 600
@@ -35,7 +33,7 @@ $body
 """)
 
 
-def figure_of(posterior: "Posterior", kind: str, truth: Any = None) -> Figure:
+def figure_of(posterior: Plottable, kind: str, truth: Any = None) -> Figure:
     plots = posterior.plot
     if kind == "track":
         figure = _figure(6.5, 6)
@@ -51,7 +49,7 @@ def figure_of(posterior: "Posterior", kind: str, truth: Any = None) -> Figure:
     return figure
 
 
-def report_page(title: str, model: str, report: xr.Dataset, posterior: "Posterior", truth: Any) -> str:
+def report_page(title: str, model: str, report: xr.Dataset, posterior: Plottable, truth: Any) -> str:
     checks = _figure(10, 3.8)
     for draw, ax in zip((calibration, pit), checks.subplots(1, 2), strict=True):
         draw(report, ax)

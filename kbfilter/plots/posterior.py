@@ -1,6 +1,6 @@
 """Pictures of a posterior, reached as `posterior.plot`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,10 +14,8 @@ from kbfilter.core.arrays import Array, evenly
 from kbfilter.core.errors import InputError
 from kbfilter.data.arguments import as_path
 from kbfilter.embeddings.space import TURN
+from kbfilter.plots.plottable import Plottable
 from kbfilter.plots.style import BLUE, GREY, ORANGE, SHADES, VERMILION, axes_or_new, grid_or_new, legend_above, plain
-
-if TYPE_CHECKING:
-    from kbfilter.posterior.eager import Posterior
 
 MOST_STEPS = 1000
 State = str | int
@@ -26,7 +24,7 @@ State = str | int
 class PosteriorPlots:
     """`truth` is the true path (time, state). Long results are drawn at 1,000 evenly spaced steps."""
 
-    def __init__(self, posterior: "Posterior") -> None:
+    def __init__(self, posterior: Plottable) -> None:
         if len(posterior.frame.axes) > 1 or not len(posterior):
             raise InputError("a plot needs one track with at least one step; pick one with sel(track=...)")
         self._whole, self._columns = posterior, posterior.frame.columns
@@ -82,7 +80,7 @@ class PosteriorPlots:
         return self._finished(ax, j)
 
     def fan(
-        self, state: State = 0, truth: Any = None, history: "Posterior | None" = None, ax: Axes | None = None
+        self, state: State = 0, truth: Any = None, history: Plottable | None = None, ax: Axes | None = None
     ) -> Axes:
         """Nested credible intervals about the median. For a forecast, `history` is the posterior before it."""
         ax, j = axes_or_new(ax), self._position(state)

@@ -129,6 +129,19 @@ def test_persistent_errors_do_not_make_it_overconfident():
     assert coverage(kb.KernelBayesFilter(rng=0).fit(*run(0)).filter(readings), states) > 0.82
 
 
+def test_particles_whiten_errors_that_persist():
+    """The state is quick and the error slow, so differences of readings say far more than the readings do."""
+
+    def run(seed):
+        rng = np.random.default_rng(seed)
+        states = signal.lfilter([1], [1, -0.5], rng.normal(size=1000))
+        return states, states + signal.lfilter([0.4], [1, -0.97], rng.normal(size=1000))
+
+    model, (states, readings) = kb.KernelBayesFilter("residual", atoms=256, rng=0).fit(*run(0)), run(1)
+    assert "whitened" in model.candidates_["share"].idxmax()
+    assert rmse(model.filter(readings).mean(), states) < 0.8  # 0.94 for a filter that takes the error as white
+
+
 def test_an_unlogged_velocity_is_found():
     train, test = (simulators.ranges().simulate(rows, rows) for rows in (2000, 500))
     position = ["east", "north"]
