@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, blocks
 from kbfilter.core.tags import stored
 from kbfilter.models.counts import CountSensor
 from kbfilter.models.examples import Examples, Pairs
@@ -105,6 +105,11 @@ class SensorBank:
             for part, given in zip(self.parts, responses, strict=True)
         ]
         return sum(logs[1:], logs[0]) if logs else np.zeros((len(observations), atoms), np.float32)
+
+    def paired_log_likelihood(self, points: Array, observations: Array) -> Array:
+        """(row,) of each row at its own point. Small blocks, as a block scores every row at every point."""
+        pairs = ((points[:, part], observations[part]) for part in blocks(len(observations), 1, 32))
+        return np.concatenate([self.log_likelihood(self.respond(x), y, len(y)).diagonal() for x, y in pairs])
 
     def sample(self, points: Array, rng: np.random.Generator) -> Array:
         readings = np.full((self.size, points.shape[1]), np.nan)

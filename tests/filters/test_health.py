@@ -1,5 +1,7 @@
 """Bad days: each fault is named and discounted, and nothing healthy is taken for one."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -228,3 +230,15 @@ def test_whole_numbers_are_counts_only_where_that_scores_better():
     bursts = rng.poisson(rng.gamma(2, 20 * np.exp(TRAINING / 2)))
     bank = SensorBank.fit(examples_of(TRAINING, np.c_[rounded, bursts, rng.poisson(np.exp(TRAINING))]))
     assert [part.channels.tolist() for part in bank.parts if isinstance(part, ReadingSensor)] == [[0]]
+
+
+def test_rows_are_scored_at_their_own_states_in_little_memory():
+    readings = TRAINING[:600, None] + np.random.default_rng(11).normal(size=(600, 40))
+    examples = examples_of(TRAINING[:600], readings)
+    bank, points, rows = SensorBank.fit(examples), examples.states.T, examples.rows.observations
+    tracemalloc.start()
+    paired, (_, peak) = bank.paired_log_likelihood(points, rows), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    alone = [bank.log_likelihood(bank.respond(points[:, [k]]), rows[[k]], 1).item() for k in (0, 333, 599)]
+    assert paired[[0, 333, 599]] == pytest.approx(alone, abs=0.05)
+    assert peak < 20e6  # every row at every state would take 115 MB

@@ -39,7 +39,7 @@ class Locator:
             return None
         rows = examples.known[scattered(len(examples.known), GUESSES)]
         states = examples.states[rows].T.astype(np.float32)
-        fits = sensor.log_likelihood(sensor.respond(states), examples.rows.observations[rows]).diagonal()
+        fits = replace(bank, parts=(sensor,)).paired_log_likelihood(states, examples.rows.observations[rows])
         return cls(sensor, states, examples.space.size, float(np.quantile(fits, 0.02)) - 3)
 
     @cached_property

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, blocks, scattered
+from kbfilter.core.arrays import Array, scattered
 from kbfilter.embeddings.space import Space, lift
 from kbfilter.models.examples import Examples
 from kbfilter.models.joint.branch_fit import MOST_BRANCHES, BranchShape, refitted
@@ -83,11 +83,8 @@ class Sample:
         rows = np.flatnonzero(self.folds == fold)
         rows = rows[scattered(len(rows), SCORED_ROWS)]
         observations = np.where(np.isin(np.arange(bank.size), channels), self.observations[rows], np.nan)
-        total, states = 0.0, self.states[:, rows].astype(np.float32)
-        for part in blocks(len(rows), 1, 50) if len(rows) else ():
-            points = states[:, part]
-            total += bank.log_likelihood(bank.respond(points), observations[part], points.shape[1]).trace()
-        return float(total / max(len(rows), 1))
+        states = self.states[:, rows].astype(np.float32)
+        return float(bank.paired_log_likelihood(states, observations).mean()) if len(rows) else 0.0
 
 
 @dataclass
