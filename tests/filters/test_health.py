@@ -236,9 +236,9 @@ def test_rows_are_scored_at_their_own_states_in_little_memory():
     readings = TRAINING[:600, None] + np.random.default_rng(11).normal(size=(600, 40))
     examples = examples_of(TRAINING[:600], readings)
     bank, points, rows = SensorBank.fit(examples), examples.states.T, examples.rows.observations
+    alone = [bank.log_likelihood(bank.respond(points[:, [k]]), rows[[k]], 1).item() for k in (0, 333, 599)]
     tracemalloc.start()
     paired, (_, peak) = bank.paired_log_likelihood(points, rows), tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    alone = [bank.log_likelihood(bank.respond(points[:, [k]]), rows[[k]], 1).item() for k in (0, 333, 599)]
     assert paired[[0, 333, 599]] == pytest.approx(alone, abs=0.05)
     assert peak < 20e6  # every row at every state would take 115 MB
