@@ -3,6 +3,7 @@
 import io
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -28,6 +29,7 @@ Lines = Iterator[tuple[int, str]]
 def follow(job: Job, options: Namespace) -> None:
     reader, layout, lines = _begin(_lines(), options, job.model.fitted)
     trackers: dict[Hashable, Tracker] = {}
+    rows_seen: Counter[Hashable] = Counter()
     for number, line in lines:
         sheet = _read(reader, [(number, line)])
         if sheet.cells.empty and not layout.time and line.strip() and not COMMENT.match(line):
@@ -36,6 +38,10 @@ def follow(job: Job, options: Namespace) -> None:
             is_first = not trackers
             if run.label not in trackers:
                 trackers[run.label] = job.tracker(options.window)
+            if not layout.time:
+                for frame in run.frames.values():
+                    frame.index += rows_seen[run.label]
+                rows_seen[run.label] += 1
             try:
                 posterior = trackers[run.label].extend(**run.frames)
             except InputError as error:

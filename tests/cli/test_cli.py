@@ -174,6 +174,18 @@ def test_standard_input_takes_tables_as_loggers_write_them(run, folder, retyped,
     np.testing.assert_allclose(answers[["mean_x_level"]], from_python()[:5], atol=1e-5)
 
 
+@pytest.mark.parametrize("dropped", [["time"], ["time", "sequence"]])
+def test_standard_input_needs_no_time_column(run, folder, dropped, monkeypatch):
+    pd.read_csv("train.csv").drop(columns="time").to_csv("untimed.csv", index=False)
+    run("fit untimed.csv -o untimed.nc")
+    pd.read_csv("test.csv").iloc[[0, 130, 1, 2, 131]].drop(columns=dropped).to_csv("few.csv", index=False)
+    run("filter untimed.nc few.csv -o few_result.csv")
+    monkeypatch.setattr(sys, "stdin", io.StringIO((folder / "few.csv").read_text()))
+    live, whole = pd.read_csv(io.StringIO(run("filter untimed.nc -").out)), pd.read_csv("few_result.csv")
+    live = live.sort_values("sequence", kind="stable") if "sequence" in live else live
+    np.testing.assert_allclose(live[["time", "mean_x_level"]], whole[["time", "mean_x_level"]], atol=1e-5)
+
+
 def test_workers_change_nothing(run):
     run("filter model.nc test.csv -o alone.nc")
     run("filter model.nc test.csv -o shared.nc --workers 2")
