@@ -3,7 +3,6 @@
 import io
 import sys
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -29,7 +28,6 @@ Lines = Iterator[tuple[int, str]]
 def follow(job: Job, options: Namespace) -> None:
     reader, layout, lines = _begin(_lines(), options, job.model.fitted)
     trackers: dict[Hashable, Tracker] = {}
-    rows_seen: Counter[Hashable] = Counter()
     for number, line in lines:
         sheet = _read(reader, [(number, line)])
         if sheet.cells.empty and not layout.time and line.strip() and not COMMENT.match(line):
@@ -40,8 +38,7 @@ def follow(job: Job, options: Namespace) -> None:
                 trackers[run.label] = job.tracker(options.window)
             if not layout.time:
                 for frame in run.frames.values():
-                    frame.index += rows_seen[run.label]
-                rows_seen[run.label] += 1
+                    frame.index += trackers[run.label].position.rows
             try:
                 posterior = trackers[run.label].extend(**run.frames)
             except InputError as error:

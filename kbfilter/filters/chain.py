@@ -94,22 +94,11 @@ class Chain(Reversible[Belief]):
     classes: Array  # (class, coordinate)
     moves: ClassMoves
     rule: DensityUpdate
+    heeds_extra_noise = heeds_known_states = splits_steps = True
 
     @property
     def cost(self) -> float:
         return 5.0
-
-    @property
-    def heeds_extra_noise(self) -> bool:
-        return True
-
-    @property
-    def heeds_known_states(self) -> bool:
-        return True
-
-    @property
-    def splits_steps(self) -> bool:
-        return True
 
     def without(self, fold: int) -> Self:
         return replace(self, moves=self.moves.without(fold), rule=self.rule.without(fold))

@@ -60,6 +60,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
     power: float = 1.0
     invariants: Invariants | None = None
     memory_range: Array | None = None  # (2, memory), where beyond it the sensor is blind and could not bring it back
+    heeds_extra_noise = heeds_known_states = splits_steps = True
 
     @property
     def warm_up(self) -> int:
@@ -71,20 +72,8 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         return 35 + (1 + self.splits / 9) * (3 * self._seen + width**2 * (channels + 5) / 3000)
 
     @property
-    def heeds_extra_noise(self) -> bool:
-        return True
-
-    @property
     def extrapolates(self) -> bool:
         return self.sensor.extrapolates
-
-    @property
-    def heeds_known_states(self) -> bool:
-        return True
-
-    @property
-    def splits_steps(self) -> bool:
-        return True
 
     def without(self, fold: int) -> Self:
         return replace(self, motion=self.motion.without(fold), sensor=self.sensor.without(fold))
