@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -41,13 +40,13 @@ def effective_count(weights: Array) -> Array:
 def systematic_indices(weights: Array, count: int, offset: float = 0.5) -> Array:
     """`count` sorted indices in proportion to non-negative `weights` (systematic resampling)."""
     chosen = np.zeros(count + 1, np.intp)
-    _resample(plain(weights), float(offset), chosen)
+    resample(plain(weights), float(offset), chosen)
     return chosen[:count]
 
 
 @compiled
-def _resample(weights: Array, offset: float, chosen: Array) -> None:
-    """Each atom marks the place where its copies end, and the running count of marks is the answer."""
+def resample(weights: Array, offset: float, chosen: Array) -> None:
+    """Fill all but the last of the zeros in `chosen`. Each atom marks where its copies end, and the marks are counted."""
     count, total = len(chosen) - 1, 0.0
     for atom in range(len(weights)):
         total += weights[atom]
@@ -59,20 +58,6 @@ def _resample(weights: Array, offset: float, chosen: Array) -> None:
     for place in range(count):
         marks += chosen[place]
         chosen[place] = marks
-
-
-def rough_order(values: Array) -> Array:
-    """`argsort` to about three digits, and twice as fast: each value carries its position in its last bits."""
-    positions, spare = _positions(len(values))
-    keys = values.astype(np.float32, copy=False).view(np.int32) & ~spare
-    keys |= positions
-    keys.view(np.float32).sort()
-    return np.asarray(keys & spare, np.intp)
-
-
-@cache
-def _positions(count: int) -> tuple[Array, int]:
-    return np.arange(count, dtype=np.int32), 2 ** (count - 1).bit_length() - 1
 
 
 def whiten(covariances: Array) -> Array:

@@ -65,6 +65,10 @@ class Update(Protocol[B]):
     @property
     def extrapolates(self) -> bool: ...
 
+    @property
+    def cost(self) -> float:
+        """For each atom."""
+
     def prepare(self, observations: Array) -> Sequence[Any]:
         """The work that does not depend on the belief, for many rows at once; one entry per row."""
 
@@ -94,7 +98,7 @@ class WeightedFilter(Reversible[B]):
 
     @property
     def cost(self) -> float:
-        return self.transition.cost
+        return self.transition.cost + self.rule.cost * len(self.first(None).weights)
 
     @property
     def has_density(self) -> bool:

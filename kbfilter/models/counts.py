@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy.special import expit, gammaln
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.compiled import compiled
 from kbfilter.core.tags import stored
 from kbfilter.models.examples import Pairs
 from kbfilter.regression.basis import Basis, Regression
@@ -69,9 +71,13 @@ class CountSensor:
     def is_curved(self) -> bool:
         return True
 
+    @property
+    def cost(self) -> float:
+        return self.log_rate.cost + 0.012 * len(self.channels)
+
     def respond(self, points: Array) -> tuple[Array, ...]:
         """The log likelihood's slope in the count, stacked on its value at zero."""
-        logs = self._logs(points)
+        logs = self._logs(points, np.float32)
         shape = np.where(self.is_binary, 1, self.shape)
         softened = np.log1p(np.exp(logs) / shape)
         return (np.concatenate([logs - ~self.is_binary * softened, -shape * softened]),)
@@ -105,16 +111,29 @@ class CountSensor:
         counts = rng.poisson(rng.gamma(self.shape, rate / self.shape))
         return np.asarray(np.where(self.is_binary, rng.random(rate.shape) * (1 + rate) < rate, counts), float)
 
-    def _logs(self, points: Array) -> Array:
+    def _logs(self, points: Array, dtype: DTypeLike = float) -> Array:
         """Where the fit is unsure of itself, each rate returns to its channel's average."""
-        logs, probes = np.split(self.log_rate(points).astype(points.dtype), [len(self.channels)])
-        least, most, usual = self.log_range
-        return np.asarray(
-            usual + (logs.clip(least, most) - usual) / (1 + (SHRINKAGE * np.einsum("pn,pn->n", probes, probes)) ** 2)
-        )
+        return _shrunk(self.log_rate(points), self.log_range).astype(dtype, copy=False)
 
     def without(self, fold: int) -> "CountSensor":
         return replace(self, log_rate=self.log_rate.without(fold))
+
+
+@compiled
+def _shrunk(outputs: Array, log_range: Array) -> Array:
+    """`outputs` (output, point) are the log rates, and then the probes of their error."""
+    channels, count = log_range.shape[1], outputs.shape[1]
+    logs, kept = np.empty((channels, count)), np.zeros(count)
+    for probe in range(channels, len(outputs)):
+        for n in range(count):
+            kept[n] += SHRINKAGE * outputs[probe, n] ** 2
+    for n in range(count):
+        kept[n] = 1 / (1 + kept[n] ** 2)
+    for c in range(channels):
+        least, most, usual = log_range[0, c, 0], log_range[1, c, 0], log_range[2, c, 0]
+        for n in range(count):
+            logs[c, n] = usual + kept[n] * (min(max(outputs[c, n], least), most) - usual)
+    return logs
 
 
 def _log_normaliser(counts: Array, shape: Array) -> Array:

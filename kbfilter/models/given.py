@@ -151,7 +151,7 @@ class GivenMotion:
     step_spread: Array
     noise: Callable[..., ArrayLike] | None = None  # the covariance as a function of the states
     step: float | None = None  # in the user's units of time, where the function is told the elapsed time
-    memory = ()
+    memory, cost = (), 0.1
 
     @classmethod
     def adapt(
@@ -242,6 +242,7 @@ class GivenSensor:
     space: Space
     observation_space: Space
     noise: Callable[..., ArrayLike] | None = None  # the covariance as a function of the states
+    cost = 0.1
 
     @classmethod
     def adapt(cls, model: GaussianModel | Likelihood, space: Space, readings: Space, states: Array) -> "GivenSensor":

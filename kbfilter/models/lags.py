@@ -45,6 +45,10 @@ class LagMotion:
     def step_spread(self) -> Array:
         return np.asarray(np.r_[self.learned.step_spread, np.full(self.learned.noise.shape.size, np.inf)])
 
+    @property
+    def cost(self) -> float:
+        return self.learned.cost
+
     def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
         size = self.learned.noise.shape.size
         lagged = points[:-size].copy()

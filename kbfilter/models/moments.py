@@ -21,6 +21,9 @@ class MotionMoments(Protocol):
     @property
     def is_timed(self) -> bool: ...
 
+    @property
+    def cost(self) -> float: ...
+
     def __call__(self, points: Array, control: Array, elapsed: float) -> tuple[Array, Array]:
         """The velocity's centre and spread (coordinate, point), from the state and its memory."""
 

@@ -14,6 +14,7 @@ from kbfilter.models.examples import Examples
 from kbfilter.regression.committee import Committee
 from kbfilter.regression.noise import NoiseDraws, fit_noise
 from kbfilter.regression.products import Units
+from kbfilter.regression.tiles import Exact
 from kbfilter.regression.trend import MOST_ROWS, Trend, fit_trend
 
 GUESSES = 32
@@ -24,6 +25,10 @@ class Motion(Protocol):
     @property
     def step_spread(self) -> Array:
         """A typical size of one step's noise, for each coordinate of the state and its memory."""
+
+    @property
+    def cost(self) -> float:
+        """Roughly the microseconds that it takes to move one atom."""
 
     def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
         """Draw each atom's successor (coordinate, atom), with its importance weight. `key` seeds the noise."""
@@ -93,6 +98,10 @@ class LearnedMotion:
         is_timed = len(moves.inputs) > len(remembered) + len(usual)
         return cls(trend, NoiseDraws(noise), examples.memory, usual, is_timed, remembered, score)
 
+    @property
+    def cost(self) -> float:
+        return self.trend.cost
+
     def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
         size = self.noise.shape.size
         width = size * (1 + len(self.memory))
@@ -110,11 +119,11 @@ class LearnedMotion:
 
     def __call__(self, points: Array, control: Array, elapsed: float) -> tuple[Array, Array]:
         """The velocity's centre and spread. An unknown control is averaged over, and widens the spread."""
-        if not math.isnan(control.sum()):
-            return self.trend(self.inputs(points, control, elapsed, 0))
+        if not math.isnan(sum(control.tolist())):
+            return self.trend(self.inputs(points, control, elapsed))
         usual, weights = self._guesses
         guesses = np.where(np.isnan(control), usual, control)
-        inputs = np.hstack([self.inputs(points, guess, elapsed, 0) for guess in guesses])
+        inputs = np.hstack([self.inputs(points, guess, elapsed) for guess in guesses])
         centres, spreads = (part.reshape(len(part), len(guesses), -1) for part in self.trend(inputs))
         centre = weights @ centres
         return centre, np.sqrt(weights @ (spreads**2 + (centres - centre[:, None]) ** 2))
@@ -157,12 +166,19 @@ class LearnedMotion:
 
     def draw(self, inputs: Array, key: int) -> tuple[Array, Array, Array]:
         """Each atom's expected velocity, a draw of the noise on it, and that draw's importance weight."""
-        velocity, spread = self.trend(inputs)
+        velocity, spread = self._tiled(inputs)
         noise, importance = self.noise.draws(inputs.shape[1], key)
         return velocity, spread * noise, importance
 
-    def inputs(self, points: Array, control: Array, elapsed: float, key: int) -> Array:
-        """What the trend takes: the state and its memory, then the controls and the log of an uneven step."""
+    @cached_property
+    def _tiled(self) -> Exact:
+        return self.trend.tiled(self.noise.shape.detail[0]) if isinstance(self.trend, Trend) else self.trend
+
+    def inputs(self, points: Array, control: Array, elapsed: float, key: int | None = None) -> Array:
+        """What the trend takes: the state and its memory, then the controls and the log of an uneven step.
+
+        With a `key`, an unknown control is drawn.
+        """
         if not (len(control) or self.is_timed):
             return points
         width, count = points.shape
@@ -170,7 +186,7 @@ class LearnedMotion:
         inputs[:width], inputs[width : width + len(control)] = points, control[:, None]
         if self.is_timed:
             inputs[-1] = np.log(elapsed)
-        if math.isnan(control.sum()):
+        if key is not None and math.isnan(sum(control.tolist())):
             guesses = np.random.default_rng(key).choice(self.usual_controls, count, axis=1)
             inputs[width : width + len(control)] = np.where(np.isnan(control)[:, None], guesses, control[:, None])
         return inputs

@@ -1,16 +1,17 @@
 """A sensor for continuous readings: a trend in the state, plus the embedded residuals."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
-from kbfilter.embeddings.space import wrap, wrap_where
+from kbfilter.embeddings.space import wrap_where
 from kbfilter.models.examples import Pairs
 from kbfilter.regression.noise import ChannelNoise
 from kbfilter.regression.products import Units
-from kbfilter.regression.ridge import equal_rows
+from kbfilter.regression.tiles import Exact
 from kbfilter.regression.trend import Trend, fit_trend
 
 
@@ -35,22 +36,23 @@ class ReadingSensor:
     def is_curved(self) -> bool:
         return not self.trend.extrapolates
 
-    def respond(self, points: Array) -> tuple[Array, ...]:
-        centre, spread = (part.astype(np.float32, copy=False) for part in self.trend(points))
-        return centre, 1 / spread, np.log(spread)
+    @property
+    def cost(self) -> float:
+        return self.trend.cost
 
-    def log_likelihood(self, response: tuple[Array, ...], observations: Array) -> Array:
-        readings = observations.take(self.channels, 1)
-        present = readings == readings
-        if np.count_nonzero(present) == present.size:
-            return self._complete(response, readings, np.arange(len(self.channels)))
-        logs = np.zeros((len(readings), response[0].shape[1]), np.float32)
-        for rows in equal_rows(present):
-            seen = np.flatnonzero(present[rows[0]])
-            logs[rows] = self._complete(tuple(part[seen] for part in response), readings[rows][:, seen], seen)
-        return logs
+    def respond(self, points: Array) -> Array:
+        """Points in single precision are particles, which come anew at every step, and may be read from tiles."""
+        response = np.empty((3, len(self.channels), points.shape[1]), np.float32)
+        response[0], response[1] = (self._tiled if points.dtype == np.float32 else self.trend)(points)
+        np.log(response[1], out=response[2])
+        np.reciprocal(response[1], out=response[1])
+        return response
 
-    def misses(self, response: tuple[Array, ...], observations: Array) -> tuple[Array, Array]:
+    def log_likelihood(self, response: Array, observations: Array) -> Array:
+        readings = observations.take(self.channels, 1).astype(np.float32, copy=False)
+        return self.noise.log_density(readings, response, self.trend.angles)
+
+    def misses(self, response: Array, observations: Array) -> tuple[Array, Array]:
         centre, sharpness, _ = response
         errors = wrap_where(self.trend.angles[:, None], observations[:, self.channels, None] - centre)
         return errors, self.noise.variances / sharpness**2
@@ -73,11 +75,6 @@ class ReadingSensor:
     def without(self, fold: int) -> "ReadingSensor":
         return replace(self, trend=self.trend.without(fold))
 
-    def _complete(self, response: tuple[Array, ...], readings: Array, seen: Array) -> Array:
-        centre, sharpness, log_spread = response
-        residuals = readings[..., None] - centre
-        if self.trend.has_angles:
-            angles = self.trend.angles[seen]
-            residuals[:, angles] = wrap(residuals[:, angles])
-        residuals *= sharpness
-        return np.asarray(self.noise.log_density(residuals, seen) - log_spread.sum(0))
+    @cached_property
+    def _tiled(self) -> Exact:
+        return self.trend.tiled(self.noise.detail)

@@ -46,6 +46,10 @@ class SaturatingSensor:
     def is_curved(self) -> bool:
         return True
 
+    @property
+    def cost(self) -> float:
+        return self.inside.cost + self.at_end.cost
+
     def respond(self, points: Array) -> tuple[Any, Any]:
         return self.inside.respond(points), self.at_end.respond(points)
 

@@ -30,6 +30,10 @@ class Sensor(Protocol):
     def is_curved(self) -> bool:
         """Whether it was learned as a curve, which holds only near the training states."""
 
+    @property
+    def cost(self) -> float:
+        """Roughly the microseconds that it takes to respond to one atom."""
+
     def respond(self, points: Array) -> Any:
         """Whatever can be worked out from the atoms (coordinate, atom) alone."""
 
@@ -90,6 +94,10 @@ class SensorBank:
         channels = self.size + useful_channels(pairs.observations[self.size :])
         added = ReadingSensor.fit(pairs, channels, np.zeros(len(channels), bool))
         return SensorBank((*self.parts, added), 2 * self.size)
+
+    @property
+    def cost(self) -> float:
+        return sum(part.cost for part in self.parts)
 
     def respond(self, points: Array) -> list[Any]:
         return [part.respond(points) for part in self.parts]

@@ -6,10 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, blocks
-from kbfilter.core.compiled import compiled
+from kbfilter.core.arrays import Array
+from kbfilter.core.compiled import compiled, plain
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import lift
+
+SHIFT, SCALE, LOW, HIGH, RATE = range(5)
+BLOCK = 128  # points whose features stay in the processor's cache
 
 
 @stored("basis")
@@ -42,18 +45,20 @@ class Basis:
         return np.outer([-1, 1], np.full(len(self.shift), np.inf)) if self.limits is None else self.limits
 
     def standardise(self, inputs: Array) -> Array:
-        return _standardise(np.ascontiguousarray(inputs, float), self.angles, self.shift, self.scale)
+        return standardise(plain(inputs), self.angles, self.table)
 
     def __call__(self, inputs: Array) -> Array:
         """Features (feature, point) of `inputs` (input, point)."""
-        return self.features(self.standardise(inputs))
-
-    def features(self, z: Array) -> Array:
-        return _features(z, self.range, self.rates, self._scaled_centres).T
+        return _features(self.standardise(inputs), 0, inputs.shape[1], self.table, self.scaled_centres).T
 
     @cached_property
-    def _scaled_centres(self) -> Array:
-        return np.ascontiguousarray((self.centres * self.rates).T)
+    def table(self) -> Array:
+        """For compiled loops, whose every argument costs time. Its rows are `SHIFT` to `RATE`."""
+        return plain([self.shift, self.scale, *self.range, self.rates])
+
+    @cached_property
+    def scaled_centres(self) -> Array:
+        return plain((self.centres * self.rates).T)
 
 
 @stored("regression")
@@ -65,51 +70,69 @@ class Regression:
 
     def __call__(self, inputs: Array) -> Array:
         """Outputs (output, point) at `inputs` (input, point)."""
-        return self.at(self.basis.standardise(inputs))
+        return regress(self.basis.standardise(inputs), *self.packed)
 
-    def at(self, z: Array) -> Array:
-        """The same at inputs that are standardised already."""
-        weights, features = self.coefficients, self.basis.features
-        if z.shape[1] * weights.shape[1] < 100_000:
-            return np.asarray(weights.dot(features(z)))
-        parts = blocks(z.shape[1], weights.shape[1], cells=50_000)  # stays in the processor's cache
-        return np.concatenate([weights @ features(np.ascontiguousarray(z[:, part])) for part in parts], 1)
+    @cached_property
+    def packed(self) -> tuple[Array, Array, Array]:
+        """The arguments of `regress`."""
+        return self.basis.table, self.basis.scaled_centres, plain(self.coefficients)
+
+    @property
+    def cost(self) -> float:
+        """Roughly the microseconds that each point takes."""
+        bumps, inputs = self.basis.centres.shape
+        return (bumps * (12 + 2 * inputs + len(self.coefficients)) + 50 * inputs) / 9000
 
     def without(self, fold: int) -> "Regression":
         return replace(self, coefficients=self.fold_coefficients[fold])
 
 
 @compiled
-def _standardise(inputs: Array, angles: Array, shift: Array, scale: Array) -> Array:
-    z, sine = np.empty((len(shift), inputs.shape[1])), len(inputs)
+def standardise(inputs: Array, angles: Array, table: Array) -> Array:
+    z, sine = np.empty((table.shape[1], inputs.shape[1])), len(inputs)
     for i in range(len(inputs)):
-        for n in range(inputs.shape[1]):
-            z[i, n] = ((math.cos(inputs[i, n]) if angles[i] else inputs[i, n]) - shift[i]) / scale[i]
-            if angles[i]:
-                z[sine, n] = (math.sin(inputs[i, n]) - shift[sine]) / scale[sine]
+        shift, sharpness = table[SHIFT, i], 1 / table[SCALE, i]
+        for n in range(0 if angles[i] else inputs.shape[1]):
+            z[i, n] = (inputs[i, n] - shift) * sharpness
+        for n in range(inputs.shape[1] if angles[i] else 0):
+            z[i, n] = (math.cos(inputs[i, n]) - shift) * sharpness
+            z[sine, n] = (math.sin(inputs[i, n]) - table[SHIFT, sine]) / table[SCALE, sine]
         sine += angles[i]
     return z
 
 
 @compiled
-def _features(z: Array, ends: Array, rates: Array, centres: Array) -> Array:
-    """(point, feature). The inner loops run over the bumps, in vector instructions."""
-    size, count = z.shape
+def regress(z: Array, table: Array, centres: Array, coefficients: Array) -> Array:
+    """Outputs (output, point) at standardised inputs. Cost: bumps · (inputs + outputs) for each point."""
+    values = np.empty((len(coefficients), z.shape[1]))
+    for start in range(0, z.shape[1] if len(values) else 0, BLOCK):
+        part = np.dot(coefficients, _features(z, start, min(BLOCK, z.shape[1] - start), table, centres).T)
+        for j in range(len(part)):
+            own = values[j, start:]
+            for n in range(part.shape[1]):
+                own[n] = part[j, n]
+    return values
+
+
+@compiled
+def _features(z: Array, start: int, count: int, table: Array, centres: Array) -> Array:
+    """(point, feature) for `count` points from `start`. The inner loops run over the bumps, in vector instructions."""
+    size = len(z)
     features = np.zeros((count, 1 + size + centres.shape[1]))
     for n in range(count):
         features[n, 0], bumps = 1.0, features[n, 1 + size :]
         for i in range(size):
-            features[n, 1 + i] = min(max(z[i, n], ends[0, i]), ends[1, i])
-            place = features[n, 1 + i] * rates[i]
+            features[n, 1 + i] = min(max(z[i, start + n], table[LOW, i]), table[HIGH, i])
+            place = features[n, 1 + i] * table[RATE, i]
             for k in range(len(bumps)):
                 bumps[k] += (place - centres[i, k]) ** 2
         for k in range(len(bumps)):
-            bumps[k] = _decay(bumps[k])
+            bumps[k] = decay(bumps[k])
     return features
 
 
 @compiled
-def _decay(x: float) -> float:
+def decay(x: float) -> float:
     """exp(−x) to within 1e-12, as the 256th power of a short series. A call of `exp` would not be vectorised."""
     y = -(x if x < 40.0 else 40.0) / 256
     return (1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y * (1 / 720))))))) ** 256

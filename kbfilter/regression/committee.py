@@ -21,5 +21,9 @@ class Committee:
         centre, spread = (np.asarray(sum(parts) / len(parts)) for parts in zip(*answers, strict=True))
         return centre, spread
 
+    @property
+    def cost(self) -> float:
+        return sum(trend.cost for trend in self.trends)
+
     def without(self, fold: int) -> "Committee":
         return replace(self, trends=tuple(trend.without(fold) for trend in self.trends))

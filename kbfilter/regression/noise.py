@@ -8,10 +8,13 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from kbfilter.core.arrays import Array, blocks, scattered
+from kbfilter.core.compiled import compiled
 from kbfilter.core.memo import Memo
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.mixture import Mixture, blend, chain
 from kbfilter.embeddings.pooling import Resolution, pool_atoms
+from kbfilter.embeddings.space import TURN
+from kbfilter.regression.ridge import equal_rows
 
 TABLES = 16
 REACH = 64
@@ -70,9 +73,8 @@ class ChannelNoise:
         """`residuals` is (channel, row), NaN where missing; `least` (channel,) bounds each shape's detail."""
         shapes = chain([fit_noise(r[None, np.isfinite(r)], floor) for r, floor in zip(residuals, least, strict=True)])
         independent = cls(shapes, None)
-        channels = np.arange(len(residuals))
-        scores = independent.normal_scores.take(independent.cells(np.nan_to_num(residuals), channels))
-        return cls(shapes, _correlation(np.where(np.isfinite(residuals), scores, 0.0), np.isfinite(residuals)))
+        scores = np.array([np.interp(r, TICKS, own) for r, own in zip(residuals, independent.normal_scores, strict=True)])
+        return cls(shapes, _correlation(np.nan_to_num(scores), np.isfinite(residuals)))
 
     @cached_property
     def log_densities(self) -> Array:
@@ -99,25 +101,18 @@ class ChannelNoise:
         alone = self.shapes.detail[:, 0]
         return alone if self.correlation is None else alone / np.sqrt(np.linalg.inv(self.correlation).diagonal())
 
-    def cells(self, residuals: Array, channels: Array) -> Array:
-        """Where `residuals` (..., channel, point) fall in the flattened tables."""
-        position = residuals * np.float32(CELLS_PER_SPREAD)
-        position += REACH * CELLS_PER_SPREAD
-        cells = position.clip(0, len(TICKS) - 1, out=position).astype(np.intp)
-        if len(self.shapes) > 1:
-            cells += channels[:, None] * len(TICKS)
-        return np.asarray(cells)
+    def log_density(self, readings: Array, response: Array, angles: Array) -> Array:
+        """(row, point) of `readings` (row, channel), NaN where missing. All are in single precision.
 
-    def log_density(self, residuals: Array, channels: Array) -> Array:
-        """Joint log density (..., point) of `residuals` (..., channel, point) on the given channels."""
-        cells = self.cells(residuals, channels)
-        logs = self.log_densities.take(cells)
-        if self.correlation is None or len(channels) < 2:
-            return np.asarray(logs.sum(-2))
-        coupling, height = self._copulas.get(channels.tobytes(), self._copula)
-        scores = self.normal_scores.take(cells)
-        logs += scores * (coupling @ scores)
-        return np.asarray(logs.sum(-2) + height)
+        `response` (3, channel, point) holds the centres, the inverses of the spreads, and the logs of the spreads.
+        """
+        is_coupled = self.correlation is not None
+        logs, scores = _looked_up(readings, response, angles, self.log_densities, self.normal_scores, is_coupled)
+        for rows in equal_rows(readings == readings) if is_coupled else ():
+            coupling, height = self._copulas.get((readings[rows[0]] == readings[rows[0]]).tobytes(), self._copula)
+            own = scores if len(rows) == len(scores) else scores[rows]
+            logs[rows] += np.einsum("rcn,rcn->rn", own, coupling @ own) + height
+        return logs
 
     def sample(self, count: int, rng: np.random.Generator) -> Array:
         """(channel, count)."""
@@ -135,16 +130,45 @@ class ChannelNoise:
             table[channels] = function(self.shapes[channels])
         return table
 
-    def _copula(self, packed_channels: bytes) -> tuple[Array, float]:
+    def _copula(self, packed_presence: bytes) -> tuple[Array, float]:
         assert self.correlation is not None
-        channels = np.frombuffer(packed_channels, np.intp)
-        block = self.correlation[np.ix_(channels, channels)]
+        present = np.frombuffer(packed_presence, bool)
+        block = np.where(np.outer(present, present), self.correlation, np.eye(len(present)))
         coupling = 0.5 * (np.eye(len(block)) - np.linalg.inv(block))
         return coupling.astype(np.float32), -0.5 * float(np.linalg.slogdet(block)[1])
 
     @cached_property
     def _copulas(self) -> Memo[bytes, tuple[Array, float]]:
         return Memo(min(256, 1 + COPULA_CELLS // len(self.shapes) ** 2))
+
+
+@compiled
+def _looked_up(
+    readings: Array, response: Array, angles: Array, log_densities: Array, normal_scores: Array, with_scores: bool
+) -> tuple[Array, Array]:
+    """The sums (row, point) of the channels' own log densities, and their normal scores (row, channel, point)."""
+    (rows, channels), count = readings.shape, response.shape[2]
+    logs, scores = np.zeros((rows, count), np.float32), np.zeros((rows * with_scores, channels, count), np.float32)
+    errors, cells = np.empty(count, np.float32), np.empty(count, np.uint32)
+    density, middle, last = np.float32(CELLS_PER_SPREAD), np.float32(len(TICKS) / 2), np.float32(len(TICKS) - 1)
+    for c in range(channels):
+        for row in range(rows):
+            reading = readings[row, c]
+            if np.isnan(reading):
+                continue
+            for n in range(count):
+                errors[n] = reading - response[0, c, n]
+            for n in range(count if angles[c] else 0):
+                errors[n] -= TURN * np.rint(errors[n] / TURN)
+            for n in range(count):
+                place = errors[n] * response[1, c, n] * density + middle
+                cells[n] = np.int32(min(place, last) if place > 0 else np.float32(0))
+                logs[row, n] -= response[2, c, n]
+            for n in range(count):
+                logs[row, n] += log_densities[c, cells[n]]
+            for n in range(count * with_scores):
+                scores[row, c, n] = normal_scores[c, cells[n]]
+    return logs, scores
 
 
 def _correlation(scores: Array, present: Array) -> Array | None:

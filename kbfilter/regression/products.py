@@ -7,16 +7,17 @@ their value on the edge of the training range.
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from kbfilter.core.arrays import Array, evenly
-from kbfilter.core.compiled import compiled
+from kbfilter.core.compiled import compiled, plain
 from kbfilter.core.tags import stored
 from kbfilter.regression import sparse
-from kbfilter.regression.basis import Basis
+from kbfilter.regression.basis import HIGH, LOW, Basis
 from kbfilter.regression.ridge import FOLDS
 
 SEARCH_ROWS = 4000
@@ -66,12 +67,13 @@ class Products:
 
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
         """The values (output, point), and the variance that extrapolating adds to them."""
-        return self.at(self.basis.standardise(inputs))
+        return sum_terms(self.basis.standardise(inputs), self.basis.table, *self.packed)
 
-    def at(self, z: Array) -> tuple[Array, Array]:
-        """The same at inputs that are standardised already."""
-        terms = self.outputs, self.factors, self.coefficients, self.is_law
-        return _sum(z, self.basis.range, *terms, self.zeros, self.most_variance)
+    @cached_property
+    def packed(self) -> tuple[Array, Array, Array]:
+        """The last arguments of `sum_terms`."""
+        terms = plain(np.column_stack([self.outputs, self.factors, self.is_law]), np.int64)
+        return terms, plain(self.coefficients), plain([self.zeros, self.most_variance])
 
     def settled(self, inputs: Array, fitted: Array) -> tuple["Products", Array]:
         """Keep the laws only of outputs whose whole `fitted` values they nearly explain. Also returns their values."""
@@ -168,33 +170,40 @@ def winding_numbers(inputs: Array, input_angles: Array, targets: Array, angles: 
 
 
 @compiled
-def _sum(
-    z: Array, ends: Array, outputs: Array, factors: Array, coefficients: Array, is_law: Array, zeros: Array, most: Array
-) -> tuple[Array, Array]:
-    size, count = z.shape
-    tables, strays = np.ones((4, 1 + size, count)), 0  # (1, z) as it is, and held to three ever nearer reaches
+def sum_terms(z: Array, table: Array, terms: Array, coefficients: Array, by_output: Array) -> tuple[Array, Array]:
+    (size, count), outputs = z.shape, by_output.shape[1]
+    strays = 0
     for i in range(size):
-        low, high = ends[0, i], ends[1, i]
+        low, high = max(table[LOW, i], -FARTHEST), min(table[HIGH, i], FARTHEST)
         for n in range(count):
-            tables[FREE, 1 + i, n] = z[i, n]
-            tables[FAR, 1 + i, n] = min(max(z[i, n], -FARTHEST), FARTHEST)
-            tables[NEAR, 1 + i, n] = min(max(z[i, n], POWER_REACH * low), POWER_REACH * high)
-            tables[HELD, 1 + i, n] = min(max(z[i, n], low), high)
             strays += (z[i, n] < low) | (z[i, n] > high)
-    values, excess = np.zeros((len(zeros), count)), np.zeros((2, len(zeros), count))  # of local terms, and of powers
-    for k in range(len(outputs)):
-        j, a, b, c, weight = outputs[k], factors[k, 0], factors[k, 1], factors[k, 2], coefficients[k]
-        is_power = b > 0 and (a == b or b == c) and math.isnan(zeros[j])
-        beyond, held = tables[NEAR if is_power else FAR if b else FREE], tables[HELD]
-        used = beyond if is_law[k] else held
+    # (1, z) as it is and, only if that differs, held to three ever nearer reaches.
+    reaches = np.ones((HELD + 1 if strays else 1, 1 + size, count))
+    for reach in range(len(reaches)):
+        for i in range(size):
+            low, high = (-np.inf, np.inf) if reach == FREE else (-FARTHEST, FARTHEST)
+            if reach >= NEAR:
+                times = POWER_REACH if reach == NEAR else 1.0
+                low, high = times * table[LOW, i], times * table[HIGH, i]
+            for n in range(count):
+                reaches[reach, 1 + i, n] = min(max(z[i, n], low), high)
+    values, of_local, of_powers = np.zeros((outputs, count)), np.zeros((outputs, count)), np.zeros((outputs, count))
+    for k in range(len(terms)):
+        j, a, b, c, is_law, weight = terms[k, 0], terms[k, 1], terms[k, 2], terms[k, 3], terms[k, 4], coefficients[k]
+        is_power = b > 0 and (a == b or b == c) and math.isnan(by_output[0, j])
+        beyond = NEAR if is_power else FAR if b else FREE
+        used = FREE if not strays else beyond if is_law else HELD
         for n in range(count):
-            values[j, n] += weight * used[a, n] * used[b, n] * used[c, n]
-        for n in range(count if strays and (is_power or not is_law[k]) else 0):
-            change = beyond[a, n] * beyond[b, n] * beyond[c, n] - held[a, n] * held[b, n] * held[c, n]
-            excess[int(is_law[k]), j, n] += weight * change
-    for j in range(len(zeros)):
+            values[j, n] += weight * reaches[used, a, n] * reaches[used, b, n] * reaches[used, c, n]
+        for n in range(count if strays and (is_power or not is_law) else 0):
+            change = weight * reaches[beyond, a, n] * reaches[beyond, b, n] * reaches[beyond, c, n]
+            change -= weight * reaches[HELD, a, n] * reaches[HELD, b, n] * reaches[HELD, c, n]
+            of_local[j, n] += change * (1 - is_law)
+            of_powers[j, n] += change * is_law
+    for j in range(outputs):
+        zero, most = by_output[0, j], by_output[1, j]
         for n in range(count if strays else 0):
-            excess[0, j, n] = min(excess[0, j, n] ** 2, most[j]) + excess[1, j, n] ** 2 / 4
-        for n in range(0 if math.isnan(zeros[j]) else count):
-            values[j, n] = zeros[j] + math.sqrt(max(values[j, n], 0.0))
-    return values, excess[0]
+            of_local[j, n] = min(of_local[j, n] ** 2, most) + of_powers[j, n] ** 2 / 4
+        for n in range(0 if math.isnan(zero) else count):
+            values[j, n] = zero + math.sqrt(max(values[j, n], 0.0))
+    return values, of_local

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.compiled import compiled, plain
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import wrap_where
 
@@ -48,7 +49,8 @@ class Tiling:
                 break
             tiling = cls(low.astype(np.float32), span.astype(np.float32), counts.astype(np.float32), angles[:, None])
             tiles = np.floor((checked - low) / span * counts)
-            flat, steady = _on_planes(tiling.planes(exact, tiles), checked)
+            *slopes, level, steady = tiling.planes(exact, tiles)
+            flat = level + np.einsum("ion,in->on", slopes, checked)
             errors = wrap_where(tiling.angles, flat - centre) / (spread * detail[:, None])
             loss = (0.5 * errors**2 + np.log(steady / spread) ** 2).sum(0).mean()
             if loss < NEGLIGIBLE_LOSS:
@@ -76,33 +78,40 @@ class Tiles:
     tiling: Tiling
 
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
-        places = inputs - self.tiling.low
-        places /= self.tiling.span
-        if places.min() >= 0 and places.max() < 0.9999:
-            return self._read(places, inputs)
-        is_beyond = ~((places >= 0) & (places < 0.9999)).all(0)
-        places[:, is_beyond] = 0
-        centre, spread = self._read(places, inputs)
-        centre[:, is_beyond], spread[:, is_beyond] = self.exact(inputs[:, is_beyond])
-        return centre, spread
+        values, beyond = _read(np.ascontiguousarray(inputs, np.float32), self._box, self._planes)
+        if len(beyond):
+            values[..., beyond] = self.exact(inputs[:, beyond])
+        return values[0], values[1]
 
-    def _read(self, places: Array, inputs: Array) -> tuple[Array, Array]:
-        places *= self.tiling.counts
-        tiles = np.dot(self._strides, np.floor(places, out=places)).astype(np.intp)
-        return _on_planes(self._planes.take(tiles, 2, mode="wrap"), inputs)  # the mode with the cheapest check
+    @cached_property
+    def _box(self) -> Array:
+        tiling = self.tiling
+        return plain(np.c_[tiling.low, tiling.counts / tiling.span, tiling.counts], np.float32)
 
     @cached_property
     def _planes(self) -> Array:
         counts = self.tiling.counts[:, 0].astype(int)
-        return self.tiling.planes(self.exact, np.indices(counts.tolist()).reshape(len(counts), -1))
-
-    @cached_property
-    def _strides(self) -> Array:
-        counts = self.tiling.counts[:, 0]
-        return np.asarray(counts.prod() / counts.cumprod())
+        planes = self.tiling.planes(self.exact, np.indices(counts.tolist()).reshape(len(counts), -1))
+        return plain(planes.T, np.float32)
 
 
-def _on_planes(planes: Array, inputs: Array) -> tuple[Array, Array]:
-    centre = np.einsum("ion,in->on", planes[:-2], inputs)
-    centre += planes[-2]
-    return centre, planes[-1]
+@compiled
+def _read(inputs: Array, box: Array, planes: Array) -> tuple[Array, Array]:
+    """The centre and spread (2, output, point) from `planes` (tile, output, input + 2), and the points off the box."""
+    (size, count), outputs = inputs.shape, planes.shape[1]
+    values, tiles = np.empty((2, outputs, count), np.float32), np.zeros(count, np.int32)
+    for i in range(size):
+        low, density, side = box[i, 0], box[i, 1], np.int32(box[i, 2])
+        for n in range(count):
+            place = (inputs[i, n] - low) * density
+            tiles[n] = tiles[n] * side + np.int32(place) if (tiles[n] >= 0) & (0 <= place < side) else -1
+    beyond, found = np.empty(count, np.int64), 0
+    for n in range(count):
+        tile, beyond[found] = np.uint32(max(tiles[n], 0)), n
+        found += tiles[n] < 0
+        for j in range(outputs):
+            centre = planes[tile, j, size]
+            for i in range(size):
+                centre += planes[tile, j, i] * inputs[i, n]
+            values[0, j, n], values[1, j, n] = centre, planes[tile, j, size + 1]
+    return values, beyond[:found]

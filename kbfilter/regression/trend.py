@@ -7,19 +7,22 @@ from functools import cached_property
 import numpy as np
 
 from kbfilter.core.arrays import Array
-from kbfilter.core.compiled import compiled
+from kbfilter.core.compiled import compiled, plain
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import lift, wrap_where
-from kbfilter.regression.basis import Basis, Regression
+from kbfilter.regression.basis import HIGH, LOW, RATE, Basis, Regression, decay, regress, standardise
 from kbfilter.regression.lengths import tune_design
-from kbfilter.regression.products import Products, Units, winding_numbers
+from kbfilter.regression.products import Products, Units, sum_terms, winding_numbers
 from kbfilter.regression.ridge import Design, Solution
 from kbfilter.regression.spread import LEAST_SPREAD, fit_spread, student
+from kbfilter.regression.tiles import Exact, Tiles, Tiling
 
 MOST_ROWS = 30_000  # more would cost time and change little
 REVISITS = 3.0  # a regression's error repeats at every visit to a place, so it counts for more than its variance
 FADING = 2.0  # per spread beyond the training range, of the input that the bumps depend on most
-NONE = np.zeros((0, 0))
+LEAST_TILED_BUMPS, MOST_TILED_INPUTS = 16, 3
+SMOOTHEST = 0.3  # the least rate that tiles follow, as products curve too
+LEAST, MOST, MOST_UNCERTAINTY, IS_ANGLE = range(4)  # rows of the limits that `_evaluate` takes
 
 
 @stored("trend")
@@ -37,17 +40,36 @@ class Trend:
 
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
         """The centre and the spread (output, point) at `inputs` (input, point)."""
-        z = self.centre.basis.standardise(inputs)  # as every part does
-        local, logs = self.centre.at(z), NONE if self.log_spread is None else self.log_spread.at(z)
-        base, unsure = (NONE, NONE) if self.products is None else self.products.at(z)
-        centre, spread = _combined(local, base, unsure, logs, z, self.angles, *self._limits)
+        centre, spread = _evaluate(np.ascontiguousarray(inputs, float), *self._packed)
         return centre if self.windings is None else centre + self.windings.dot(inputs), spread
 
-    @cached_property
-    def _limits(self) -> tuple[Array, Array, Array]:
+    def tiled(self, detail: Array) -> Exact:
+        """For many points at a time: tiles, where they save summing bumps and lose next to nothing.
+
+        `detail` (output,) is the noise's finest feature, in spreads.
+        """
         basis = self.centre.basis
-        edges = np.r_[basis.range, FADING * basis.rates[None] / basis.rates.max()]
-        return edges, self.spread_range[..., 0].astype(float), self.most_uncertainty[:, 0].astype(float)
+        if len(basis.centres) < LEAST_TILED_BUMPS or len(basis.shift) > MOST_TILED_INPUTS or basis.angles.any():
+            return self
+        scale = np.where(np.isfinite(basis.scale), basis.scale, 1)
+        rates = np.maximum(basis.rates, SMOOTHEST) / scale
+        tiling = Tiling.coarsest(self, (basis.shift + scale * basis.centres).T, rates, detail, self.angles)
+        return Tiles(self, tiling) if tiling else self
+
+    @property
+    def cost(self) -> float:
+        terms = len(self.products.outputs) if self.products else 0
+        return sum(part.cost for part in (self.centre, self.log_spread) if part) + (terms + 6 * len(self.angles)) / 1000
+
+    @cached_property
+    def _packed(self) -> tuple[Array, ...]:
+        """The arguments of `_evaluate`. A part that is absent has no outputs."""
+        table, centres, coefficients = centre = self.centre.packed
+        log_spread = self.log_spread.packed if self.log_spread else (table, centres, coefficients[:0])
+        products = self.products.packed if self.products else (np.zeros((0, 5), np.int64), np.zeros(0), np.zeros((2, 0)))
+        least, most = self.spread_range[..., 0].astype(float)
+        limits = plain([least, most, self.most_uncertainty[:, 0], self.angles])
+        return self.centre.basis.angles, *centre, *log_spread, *products, limits
 
     @property
     def extrapolates(self) -> bool:
@@ -127,59 +149,64 @@ def fit_trend(
     centre = design.regression(np.concatenate([fit.coefficients, probes], 1))
     residuals = errors / (spread * inflation)
     turns = windings if windings.any() else None
-    return Trend(centre, log_spread, spread_range, angles, most_uncertainty, products, turns), residuals[
-        :, np.argsort(order)
-    ]
+    trend = Trend(centre, log_spread, spread_range, angles, most_uncertainty, products, turns)
+    return trend, residuals[:, np.argsort(order)]
 
 
 @compiled
-def _combined(
-    local: Array,
-    base: Array,
-    unsure: Array,
-    logs: Array,
-    z: Array,
-    angles: Array,
-    edges: Array,
-    spread_range: Array,
-    most_uncertainty: Array,
-) -> tuple[Array, Array]:
-    """The centre and spread from the outputs of a trend's parts. A part that is absent has no rows."""
-    size, count = len(angles), local.shape[1]
-    lifted = size + np.count_nonzero(angles)
+def _evaluate(
+    inputs: Array, input_angles: Array, table: Array, centres: Array, coefficients: Array,
+    spread_table: Array, spread_centres: Array, spread_coefficients: Array,
+    terms: Array, term_coefficients: Array, by_output: Array, limits: Array,
+) -> tuple[Array, Array]:  # fmt: skip
+    """Every part in one call, since for a few sigma points the calls would cost more than the sums."""
+    z = standardise(inputs, input_angles, table)  # as every part does
+    local, logs = regress(z, table, centres, coefficients), regress(z, spread_table, spread_centres, spread_coefficients)
+    base, unsure = sum_terms(z, table, terms, term_coefficients, by_output)
+    size, count = limits.shape[1], z.shape[1]
+    lifted, fastest = size, 0.0
+    for j in range(size):
+        lifted += int(limits[IS_ANGLE, j])
+    for i in range(len(z)):
+        fastest = max(fastest, table[RATE, i])
     for i in range(len(z) if len(local) > lifted else 0):  # past the edges the bumps stay level, and know nothing
+        low, high, rate = table[LOW, i], table[HIGH, i], FADING * table[RATE, i] / fastest
         for n in range(count):
-            beyond = max(edges[0, i] - z[i, n], z[i, n] - edges[1, i])
+            beyond = max(low - z[i, n], z[i, n] - high)
             if beyond > 0:
-                local[-1, n] *= math.exp(-((edges[2, i] * beyond) ** 2))
-    centre, spread, sine = local[:lifted].copy(), _inflation(local[lifted:], most_uncertainty), size
+                local[-1, n] *= math.exp(-((rate * beyond) ** 2))
+    spread, sine = _inflation(local[lifted:], limits[MOST_UNCERTAINTY]), size
     for j in range(len(base)):
         for n in range(count):
-            centre[j, n] += base[j, n]
+            local[j, n] += base[j, n]
     for j in range(size):
-        least, most = spread_range[0, j], spread_range[1, j]
-        for n in range(count if angles[j] else 0):
-            centre[j, n] = math.atan2(centre[sine, n], centre[j, n])
-        sine += angles[j]
-        for n in range(count):
-            spread[j, n] *= min(max(math.exp(logs[j, n]), least), most) if len(logs) else least
+        least, most, is_angle = limits[LEAST, j], limits[MOST, j], int(limits[IS_ANGLE, j])
+        for n in range(count * is_angle):
+            local[j, n] = math.atan2(local[sine, n], local[j, n])
+        sine, top = sine + is_angle, math.log(most)
+        for n in range(count if len(logs) else 0):
+            spread[j, n] *= max(most * decay(max(top - logs[j, n], 0.0)), least)
+        for n in range(0 if len(logs) else count):
+            spread[j, n] *= least
         for n in range(count if len(base) else 0):
             spread[j, n] = math.sqrt(spread[j, n] ** 2 + unsure[j, n])
-    return centre[:size], spread
+    return local[:size], spread
 
 
 @compiled
 def _inflation(probed: Array, most_uncertainty: Array) -> Array:
     """(output, point): what the regression's own error multiplies the spread by. The last probe sums the bumps."""
-    inflation = np.ones((len(most_uncertainty), probed.shape[1]))
-    for n in range(probed.shape[1] if len(probed) else 0):
-        variance = 0.0
-        for k in range(len(probed) - 1):
-            variance += REVISITS * probed[k, n] ** 2
-        # Beyond the last bump the probes fade out, and nothing at all is known.
-        unseen = max(1 - 2 * probed[-1, n], 0.0) ** 2
-        for j, most in enumerate(most_uncertainty):
-            inflation[j, n] = math.sqrt(1 + min(variance + most * unseen, most))
+    count, last = probed.shape[1], len(probed) - 1
+    inflation, variance = np.ones((len(most_uncertainty), count)), np.zeros(count)
+    for k in range(last):
+        for n in range(count):
+            variance[n] += REVISITS * probed[k, n] ** 2
+    for j in range(len(inflation) if len(probed) else 0):
+        most = most_uncertainty[j]
+        for n in range(count):
+            # Beyond the last bump the probes fade out, and nothing at all is known.
+            unseen = max(1 - 2 * probed[last, n], 0.0) ** 2
+            inflation[j, n] = math.sqrt(1 + min(variance[n] + most * unseen, most))
     return inflation
 
 

@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import signal, stats
 
 import kbfilter as kb
-from kbfilter.core.arrays import rough_order, systematic_indices
+from kbfilter.core.arrays import systematic_indices
 from kbfilter.models.history import running_average
 
 
@@ -48,14 +48,6 @@ def test_a_lattice_tells_apart_the_positions_of_a_switch():
     quick, plain = (kb.KernelBayesFilter("residual", atoms=atoms, rng=0).fit(*train) for atoms in (None, 2048))
     assert "lattice" in quick.candidates_["share"].idxmax()
     assert abs(quick.filter(*test[1:]).mean() - plain.filter(*test[1:]).mean()).max() < 0.15
-
-
-@pytest.mark.parametrize("count", [1, 2, 700, 2048])
-def test_a_rough_order_is_a_permutation_that_nearly_sorts(count):
-    values = np.random.default_rng(count).normal(size=count).astype(np.float32) * (np.arange(count) % 5 > 0)
-    order = rough_order(values)
-    assert sorted(order) == list(range(count))
-    np.testing.assert_allclose(values[order], np.sort(values), rtol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -69,7 +69,8 @@ class GaussianFilter(Reversible[GaussianAtoms]):
     @property
     def cost(self) -> float:
         channels, width = len(self.sensor.angles), len(self._angles)
-        return 35 + (1 + self.splits / 9) * (3 * self._seen + width**2 * (channels + 5) / 3000)
+        models = (2 * self._seen + 1) * (self.motion.cost + self.sensor.bank.cost)
+        return 40 + (1 + self.splits / 4) * (1.5 * models + width**2 * (channels + 5) / 1500)
 
     @property
     def extrapolates(self) -> bool:
@@ -174,21 +175,20 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         )
         return (weights, means, covariances), log_likelihood, wild
 
-    def _linearised(self, atoms: Atoms, model: Model, outputs: Array, angles: Array) -> tuple[Atoms, tuple[Array, ...]]:
+    def _linearised(self, atoms: Atoms, model: Model, outputs: Array, angles: Array) -> tuple[Atoms, Array]:
         """The atoms, split where the `model` bends across them and there is room, and its linear form on each."""
         for rounds_left in range(SPLIT_ROUNDS, -1, -1):
             points, roots = steps.sigma_points(atoms[1], atoms[2], self._seen)
-            linear, count = steps.linearise(*model(points), roots, outputs, angles), len(roots)
-            if rounds_left and count + 2 <= self.splits:
-                atoms = reduction.split(*atoms, roots, linear, self.splits)
-            if len(atoms[0]) == count:
+            linear, loss = steps.linearise(*model(points), atoms[0], roots, outputs, angles)
+            if not (loss > reduction.CURVED and rounds_left and len(roots) + 2 <= self.splits):
                 break
+            atoms = reduction.split(*atoms, roots, linear, self.splits)
         return atoms, linear
 
     def _constrained(self, atoms: Atoms, invariants: Invariants) -> Atoms:
         count, (points, roots) = len(invariants.forms), steps.sigma_points(atoms[1], atoms[2], self.space.size)
         every, flat, unit = np.arange(count), np.zeros(count, bool), np.array([[[1.0, 0.0, 1.0]]] * count)
-        linear = steps.linearise(*invariants(points), roots, every, flat)
+        linear = steps.linearise(*invariants(points), atoms[0], roots, every, flat)[0]
         after = steps.correct(*atoms, linear, every, np.zeros((2, count)), flat, np.zeros((count, 0)), unit, 1.0)
         return atoms[0], after[1], after[2]
 
@@ -214,7 +214,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
 
     def _belief(self, atoms: Atoms, misses: int) -> GaussianAtoms:
         weights, means, covariances = atoms
-        reduction.confine(means, covariances, *self._limits)
+        reduction.confine(means, covariances, self._limits)
         return GaussianAtoms(means.T, weights, self._kernel, covariances=covariances, misses=misses)
 
     def _with_hidden(self, prior: Mixture) -> Atoms:
@@ -250,7 +250,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         return np.arange(self.space.size), self.space.angles
 
     @cached_property
-    def _limits(self) -> tuple[Array, Array, Array]:
+    def _limits(self) -> Array:
         """Of the means and variances. A coordinate that could feed its own growth stays near the training states."""
         seen, space = self._seen, self.space
         usual = np.where(self.is_tethered, np.sqrt(self.usual.covariance()[0].diagonal()), FARTHEST)
@@ -261,7 +261,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         )
         low = np.maximum(middle - reach, np.r_[space.low, least])
         high = np.minimum(middle + reach, np.r_[space.high, most])
-        return low, high, np.where(self._angles[:seen], WIDEST_ANGLE, spreads) ** 2
+        return np.array([low, high, np.where(self._angles[:seen], WIDEST_ANGLE, spreads) ** 2])
 
     @cached_property
     def _least_covariance(self) -> Array:

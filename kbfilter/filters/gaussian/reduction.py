@@ -6,7 +6,7 @@ import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.compiled import compiled
-from kbfilter.filters.gaussian.steps import TURN, cholesky
+from kbfilter.filters.gaussian.steps import TURN, cholesky, loss
 
 SIDE_WEIGHT, SIDE_STEP = 0.2, 1.25  # three atoms that match a Gaussian's variance, and nearly its kurtosis
 CURVED = 0.03  # nats that linearising may lose at one atom, times the root of its weight
@@ -16,24 +16,19 @@ NEGLIGIBLE = 1e-9
 
 @compiled
 def split(
-    weights: Array, means: Array, covariances: Array, roots: Array, linear: tuple[Array, ...], most: int
+    weights: Array, means: Array, covariances: Array, roots: Array, linear: Array, most: int
 ) -> tuple[Array, Array, Array]:
     """Split in three the atoms across which a model bends most, along that axis, up to `most` atoms in all."""
-    _, scales, _, bends = linear
     count, width, seen = len(weights), means.shape[1], roots.shape[1]
     losses, axes = np.zeros(count), np.zeros(count, np.int64)
     for k in range(count):
         for axis in range(seen):
-            loss = 0.0
-            for c in range(scales.shape[1]):
-                loss += math.sqrt(weights[k]) * (bends[k, c, axis] / scales[k, c]) ** 2
-            if loss > losses[k]:
-                losses[k], axes[k] = loss, axis
+            own = loss(weights, linear, k, axis)
+            if own > losses[k]:
+                losses[k], axes[k] = own, axis
     added = 0
     for k in range(count):
         added += 2 * (losses[k] > CURVED and count + added + 2 <= most)
-    if not added:
-        return weights, means, covariances
     total = count + added
     masses, centres, spreads = np.empty(total), np.empty((total, width)), np.empty((total, width, width))
     white, step, spare = np.empty(seen), np.empty(width), count
@@ -122,8 +117,9 @@ def _costs(weights: Array, means: Array, covariances: Array, angles: Array) -> A
 
 
 @compiled
-def confine(means: Array, covariances: Array, low: Array, high: Array, most_variance: Array) -> None:
+def confine(means: Array, covariances: Array, limits: Array) -> None:
     """In place, keep the leading coordinates within bounds, and no wider than they can usefully be."""
+    low, high, most_variance = limits[0], limits[1], limits[2]
     for k in range(len(means)):
         for i in range(len(low)):
             means[k, i] = min(max(means[k, i], low[i]), high[i])

@@ -13,6 +13,7 @@ from kbfilter.core.compiled import compiled
 REACH = math.sqrt(3)  # of the sigma points, in standard deviations; it matches a Gaussian's fourth moment
 TURN = 2 * math.pi
 WILD = 16.0  # squared standard deviations
+LEVEL, SCALE = -2, -1  # places in a linear form
 
 
 @compiled
@@ -45,40 +46,55 @@ def sigma_points(means: Array, covariances: Array, size: int) -> tuple[Array, Ar
 
 
 @compiled
-def linearise(centres: Array, spreads: Array, roots: Array, outputs: Array, angles: Array) -> tuple[Array, ...]:
+def linearise(
+    centres: Array, spreads: Array, weights: Array, roots: Array, outputs: Array, angles: Array
+) -> tuple[Array, float]:
     """Central differences (Nørgaard, Poulsen and Ravn 2000) of a model's values (output, sigma point).
 
-    For each atom and each of the `outputs`: the mean, the root mean square spread, the slopes (w,), and the bends (w,)
-    along the atom's axes. Twice the sum of the squared bends is the variance that the slopes miss.
+    For each atom and each of the `outputs`: the slopes (w,), the bends (w,) along the atom's axes, the mean and the
+    root mean square spread. Twice the sum of the squared bends is the variance that the slopes miss.
+    Also returns the greatest `loss`.
     """
     count, size = roots.shape[:2]
-    each, shape = 2 * size + 1, (count, len(outputs))
-    levels, scales, slopes, bends = np.empty(shape), np.empty(shape), np.empty((*shape, size)), np.empty((*shape, size))
+    each, linear, worst = 2 * size + 1, np.empty((count, len(outputs), 2 * size + 2)), 0.0
     for k in range(count):
         for c, j in enumerate(outputs):
             middle = centres[j, k * each]
-            levels[k, c], variance = middle, (each - 1) * spreads[j, k * each] ** 2
-            for axis in range(size - 1, -1, -1):
+            level, variance = middle, (each - 1) * spreads[j, k * each] ** 2
+            for axis in range(size):
                 at = k * each + 1 + 2 * axis
                 ahead, behind = centres[j, at] - middle, centres[j, at + 1] - middle
                 if angles[j]:
                     ahead, behind = ahead - TURN * round(ahead / TURN), behind - TURN * round(behind / TURN)
-                bends[k, c, axis] = (ahead + behind) / (2 * REACH**2)
-                levels[k, c] += bends[k, c, axis]
+                linear[k, c, axis] = (ahead - behind) / (2 * REACH)
+                linear[k, c, size + axis] = (ahead + behind) / (2 * REACH**2)
+                level += linear[k, c, size + axis]
                 variance += spreads[j, at] ** 2 + spreads[j, at + 1] ** 2
-                slope = (ahead - behind) / (2 * REACH)
-                for i in range(axis + 1, size):
-                    slope -= slopes[k, c, i] * roots[k, i, axis]
-                slopes[k, c, axis] = slope / roots[k, axis, axis]
-            scales[k, c] = math.sqrt(variance / (2 * each - 2))
-    return levels, scales, slopes, bends
+            linear[k, c, LEVEL], linear[k, c, SCALE] = level, math.sqrt(variance / (2 * each - 2))
+        for axis in range(size - 1, -1, -1):  # from slopes along the axes to slopes along the coordinates
+            sharpness = 1 / roots[k, axis, axis]
+            for c in range(len(outputs)):
+                slope = linear[k, c, axis] = linear[k, c, axis] * sharpness
+                for i in range(axis):
+                    linear[k, c, i] -= slope * roots[k, axis, i]
+            worst = max(worst, loss(weights, linear, k, axis))
+    return linear, worst
+
+
+@compiled
+def loss(weights: Array, linear: Array, atom: int, axis: int) -> float:
+    """The nats that linearising loses along one axis of an atom, times the root of its weight."""
+    total, place = 0.0, linear.shape[2] // 2 - 1 + axis
+    for c in range(linear.shape[1]):
+        total += (linear[atom, c, place] / linear[atom, c, SCALE]) ** 2
+    return math.sqrt(weights[atom]) * total
 
 
 @compiled
 def advance(
     means: Array,
     covariances: Array,
-    linear: tuple[Array, ...],
+    linear: Array,
     loadings: Array,
     noise_mean: Array,
     noise: Array,
@@ -89,25 +105,24 @@ def advance(
 
     A hidden coordinate gains the noise that keeps its variance at 1. Also returns cov(v, z), (atom, d, n).
     """
-    levels, scales, slopes, bends = linear
-    count, size, seen = slopes.shape
+    count, size, seen = len(linear), linear.shape[1], linear.shape[2] // 2 - 1
     width, hidden = means.shape[1], loadings.shape[1]
     moved, after, cross = np.empty(means.shape), np.empty(covariances.shape), np.zeros((count, size, width))
     row, own, velocity = np.empty((size, seen + hidden)), np.empty((size, size)), np.empty(size)
     for k in range(count):
         for i in range(size):
-            velocity[i] = levels[k, i] + scales[k, i] * noise_mean[i]
+            velocity[i] = linear[k, i, LEVEL] + linear[k, i, SCALE] * noise_mean[i]
             for m in range(seen + hidden):
-                row[i, m] = slopes[k, i, m] if m < seen else scales[k, i] * loadings[i, m - seen]
+                row[i, m] = linear[k, i, m] if m < seen else linear[k, i, SCALE] * loadings[i, m - seen]
                 velocity[i] += row[i, m] * means[k, m] * (m >= seen)
                 for j in range(width):
                     cross[k, i, j] += row[i, m] * covariances[k, m, j]
             for j in range(i + 1):
-                total = scales[k, i] * scales[k, j] * noise[i, j]
+                total = linear[k, i, SCALE] * linear[k, j, SCALE] * noise[i, j]
                 for m in range(seen + hidden):
                     total += cross[k, i, m] * row[j, m]
                 for m in range(seen):
-                    total += 2 * bends[k, i, m] * bends[k, j, m]
+                    total += 2 * linear[k, i, seen + m] * linear[k, j, seen + m]
                 own[i, j] = own[j, i] = total
         for i in range(width):
             moved[k, i] = kept[i] * means[k, i] + (gains[i] * velocity[i % size] if i < seen else 0.0)
@@ -115,10 +130,14 @@ def advance(
                 after[k, i, j] = kept[i] * kept[j] * covariances[k, i, j]
             after[k, i, i] += (1 - kept[i] ** 2) * (i >= seen)
         for i in range(seen):
+            moving = i % size
             for j in range(width):
-                shared = gains[i] * cross[k, i % size, j] * kept[j]
-                after[k, i, j] += shared + (gains[i] * gains[j] * own[i % size, j % size] if j < seen else 0.0)
+                shared = gains[i] * cross[k, moving, j] * kept[j]
+                after[k, i, j] += shared
                 after[k, j, i] += shared
+            for first in range(0, seen, size):
+                for j in range(size):
+                    after[k, i, first + j] += gains[i] * gains[first + j] * own[moving, j]
     return moved, after, cross
 
 
@@ -127,7 +146,7 @@ def correct(
     weights: Array,
     means: Array,
     covariances: Array,
-    linear: tuple[Array, ...],
+    linear: Array,
     channels: Array,
     readings: Array,
     angles: Array,
@@ -139,19 +158,19 @@ def correct(
 
     Returns the new atoms, the log likelihood, and the share of the channels that were wild for the best atom.
     """
-    levels, scales, slopes, bends = linear
-    count, width, seen, first = len(means), means.shape[1], slopes.shape[2], means.shape[1] - loadings.shape[1]
+    count, width, seen = len(means), means.shape[1], linear.shape[2] // 2 - 1
+    first = width - loadings.shape[1]
     updated, after, logs, wild = means.copy(), covariances.copy(), np.zeros(count), np.zeros(count)
     row, shared = np.zeros(width), np.empty(width)
     for k in range(count):
         for c, j in enumerate(channels):
-            miss, variance = readings[0, j] - levels[k, c], readings[1, j]
+            miss, variance = readings[0, j] - linear[k, c, LEVEL], readings[1, j]
             for m in range(seen):
-                row[m] = slopes[k, c, m]
+                row[m] = linear[k, c, m]
                 miss -= row[m] * (updated[k, m] - means[k, m])
-                variance += 2 * bends[k, c, m] ** 2 * min(len(channels), 3)  # the channels' bends are not independent
+                variance += 2 * linear[k, c, seen + m] ** 2 * min(len(channels), 3)  # the channels' bends are not independent
             for m in range(first, width):
-                row[m] = scales[k, c] * loadings[j, m - first]
+                row[m] = linear[k, c, SCALE] * loadings[j, m - first]
                 miss -= row[m] * updated[k, m]
             if angles[j]:
                 miss -= TURN * round(miss / TURN)
@@ -162,12 +181,13 @@ def correct(
                     shared[i] += row[m] * after[k, m, i]
             for m in range(width):
                 variance += row[m] * shared[m]
-            log, pull, sharpness, surprise = _score(miss, max(variance, 0.0), scales[k, c], shapes[j], power)
+            log, pull, sharpness, surprise = _score(miss, max(variance, 0.0), linear[k, c, SCALE], shapes, j, power)
             logs[k], wild[k] = logs[k] + log, wild[k] + (surprise > WILD) / len(channels)
             for i in range(width):
                 updated[k, i] += pull * shared[i]
+                step = sharpness * shared[i]
                 for m in range(width):
-                    after[k, i, m] -= sharpness * shared[i] * shared[m]
+                    after[k, i, m] -= step * shared[m]
     peak, best, plain, total, posterior = logs.max(), 0, 1e-300, 1e-300, np.empty(count)
     for k in range(count):
         posterior[k] = weights[k] * math.exp(power * (logs[k] - peak))
@@ -179,7 +199,7 @@ def correct(
 
 
 @compiled
-def _score(miss: float, variance: float, scale: float, shape: Array, power: float) -> tuple[float, float, float, float]:
+def _score(miss: float, variance: float, scale: float, shapes: Array, j: int, power: float) -> tuple[float, ...]:
     """The log density of a miss, minus its first two derivatives, and the miss's square in standard deviations.
 
     Those derivatives give the exact mean and covariance under any noise (Masreliez 1975). The noise is a mixture, with
@@ -187,10 +207,13 @@ def _score(miss: float, variance: float, scale: float, shape: Array, power: floa
     plain noise has said which of its components is at work.
     """
     usual = variance
-    for weight, _, own in shape:
-        usual += weight * own * scale**2
+    for k in range(shapes.shape[1]):
+        usual += shapes[j, k, 0] * shapes[j, k, 2] * scale**2
     total, pull, bend = 4e-6 / (1 + min(miss**2 / usual, 1024.0) / 64) / math.sqrt(usual), 0.0, 0.0
-    for weight, mean, own in shape:
+    for k in range(shapes.shape[1]):
+        weight, mean, own = shapes[j, k, 0], shapes[j, k, 1], shapes[j, k, 2]
+        if not weight:
+            continue
         gap, plain, spread = miss - mean * scale, variance + own * scale**2, variance + own * scale**2 / power
         density, slope = weight * math.exp(-0.5 * min(gap**2 / plain, 200.0)) / math.sqrt(TURN * plain), gap / spread
         total, pull, bend = total + density, pull + density * slope, bend + density * (1 / spread - slope**2)

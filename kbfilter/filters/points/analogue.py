@@ -5,6 +5,7 @@ never leaves the paths that were seen, so it suits routes that repeat and motion
 A step costs O(atoms · neighbours).
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from scipy.sparse import csr_array
 from scipy.spatial import KDTree
 
 from kbfilter.core.arrays import Array, scattered
+from kbfilter.core.compiled import compiled
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import RESTART, Belief
 from kbfilter.embeddings.kernels import GaussianKernel, Kernel
@@ -26,6 +28,7 @@ CONTROL_WIDTH = 0.5
 MEMORY_WEIGHT = 0.45
 BLUR = 0.004
 FEW_VALUES = 32
+NEGLIGIBLE = 0.01
 
 
 @stored("analogues")
@@ -61,7 +64,7 @@ class Analogues:
 
     @property
     def cost(self) -> float:
-        return 15 + len(self.folds) * (self.neighbours + 15) / 1500
+        return 15 + len(self.folds) * (self.neighbours + 5) / 2000
 
     @cached_property
     def kernel(self) -> Kernel:
@@ -73,23 +76,21 @@ class Analogues:
         return Belief(self.atoms, weights, self.kernel)
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
-        weights = self.matrix @ belief.weights
-        if staying := self._staying(control, elapsed):
-            weights += staying * (belief.weights - weights)
-        weights += RESTART * self._usual
+        staying, weights = self._staying(control, elapsed), self._restarts.copy()
+        _hand_on(belief.weights, *self._moves, staying, weights)
         if len(self.controls):
-            drive = np.append(control, np.log(elapsed))[: len(self.controls), None].astype(np.float32)
-            gaps = np.fmax(abs(self.controls - drive), 0) / CONTROL_WIDTH  # an unknown control fits all
-            weights *= 1 / (1 + (gaps * gaps).sum(0)) ** (2 - 2 * staying)
+            drive = np.array([*control.tolist(), math.log(elapsed)], np.float32)
+            nearness = _nearness(self.controls, drive)
+            weights *= nearness ** (2 - 2 * staying) if staying else nearness * nearness
             weights /= weights.sum()
         return Belief(self.atoms, weights, self.kernel)
 
     def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
-        restarts = RESTART * self._usual
-        staying = self._staying(control, elapsed)
-        ratio = later / ((1 - staying) * (self.matrix @ before.weights) + staying * before.weights + restarts + 1e-30)
-        handed = (1 - staying) * (self._reversed @ ratio.T).T + staying * ratio
-        return np.asarray(before.weights * (handed + (ratio @ restarts)[..., None]))
+        staying, expected = self._staying(control, elapsed), self._restarts.copy()
+        _hand_on(before.weights, *self._moves, staying, expected)
+        ratio = later / (expected + 1e-30)
+        handed = (1 - staying) * (self._matrix @ ratio.T).T + staying * ratio
+        return np.asarray(before.weights * (handed + (ratio @ self._restarts)[..., None]))
 
     def _staying(self, control: Array, elapsed: float) -> float:
         """The chance that part of a step has not yet led to the next atom, where training had only whole steps."""
@@ -99,26 +100,57 @@ class Analogues:
         return replace(self, hidden_fold=fold)
 
     @cached_property
-    def matrix(self) -> csr_array:
-        """The chance of each move (to, from)."""
-        allowed, count = np.flatnonzero(self.folds != self.hidden_fold), len(self.folds)
+    def _moves(self) -> tuple[Array, Array]:
+        """Each atom's successors (atom, neighbour), and their chances."""
+        allowed = np.flatnonzero(self.folds != self.hidden_fold)
         neighbours = min(self.neighbours, len(allowed))
         metric = np.r_[self.metric, self.metric[self.angles]]
         tree = KDTree(lift(self.before[:, allowed], self.angles).T * metric)
         distances, found = tree.query(lift(self.atoms, self.angles).T * metric, np.arange(1, neighbours + 1))
         chances = np.exp(-3 * distances / (distances[:, -1:] + 1e-9))
         chances *= (1 - RESTART) / chances.sum(1, keepdims=True)
-        sources = np.repeat(np.arange(count), neighbours)
-        return csr_array((chances.ravel().astype(np.float32), (allowed[found.ravel()], sources)), shape=(count, count))
+        return allowed[found].astype(np.uint32), chances.astype(np.float32)
 
     @cached_property
-    def _reversed(self) -> csr_array:
-        return self.matrix.T.tocsr()
+    def _matrix(self) -> csr_array:
+        """The chance of each move (from, to)."""
+        successors, chances = self._moves
+        starts = np.arange(0, chances.size + 1, chances.shape[1])
+        return csr_array((chances.ravel(), successors.ravel(), starts), shape=(len(chances),) * 2)
+
+    @cached_property
+    def _restarts(self) -> Array:
+        return RESTART * self._usual
 
     @cached_property
     def _usual(self) -> Array:
         allowed = self.folds != self.hidden_fold
         return np.asarray(allowed / allowed.sum(), np.float32)
+
+
+@compiled
+def _hand_on(weights: Array, successors: Array, chances: Array, staying: float, received: Array) -> None:
+    """Add to `received`. Most atoms hold far less than a restart gives each, and are passed over."""
+    least = NEGLIGIBLE * RESTART / len(weights)
+    for atom in range(len(weights)):
+        if weights[atom] > least:
+            received[atom] += staying * weights[atom]
+            leaving = np.float32((1 - staying) * weights[atom])
+            for k in range(successors.shape[1]):
+                received[successors[atom, k]] += leaving * chances[atom, k]
+
+
+@compiled
+def _nearness(controls: Array, drive: Array) -> Array:
+    """(atom,) a Cauchy kernel between each atom's control and this one. An unknown control fits all."""
+    totals, sharpness = np.ones(controls.shape[1], np.float32), np.float32(1 / CONTROL_WIDTH)
+    for i in range(len(controls)):
+        for atom in range(len(totals)):
+            gap = (controls[i, atom] - drive[i]) * sharpness
+            totals[atom] += gap * gap if gap == gap else np.float32(0)
+    for atom in range(len(totals)):
+        totals[atom] = np.float32(1) / totals[atom]
+    return totals
 
 
 def onto_nearest(prior: Belief, atoms: Array, angles: Array) -> Array:

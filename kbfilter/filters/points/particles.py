@@ -5,13 +5,15 @@ and Smith 1993). It needs only draws of the motion, and keeps any shape of poste
 it needs grows exponentially with the state's width. A step costs one evaluation of the model for each atom.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, blocks, pad_to, rough_order, row_key, scattered, systematic_indices
+from kbfilter.core.arrays import Array, blocks, pad_to, resample, row_key, scattered, systematic_indices
+from kbfilter.core.compiled import compiled, plain
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import RESTART, Belief
 from kbfilter.embeddings.kernels import Kernel, standard_kernel
@@ -69,7 +71,7 @@ class Particles:
 
     @property
     def cost(self) -> float:
-        return 40 + self.count / 5
+        return 60 + self.count * (0.06 + self.motion.cost)
 
     @property
     def is_flexible(self) -> bool:
@@ -95,19 +97,17 @@ class Particles:
 
     def advance(self, belief: Belief, control: Array, elapsed: float, row: int, restart: float) -> Offspring:
         key, settled, size = row_key(self.seed, row), self._settled, self.space.size
-        # Resampling by the root of the weight keeps unlikely ideas alive; sorting spreads the draws evenly.
-        roots, order = np.sqrt(belief.weights), rough_order(belief.points[0])
-        parents = order.take(systematic_indices(roots.take(order), settled, (key >> 16 & 0xFFFF) / 0x10000))
+        offset = (key >> 16 & 0xFFFF) / 0x10000
+        parents, chosen, weights = _parents(plain(belief.points, np.float32), belief.weights, settled, offset)
         points = np.empty((len(belief.points), self.count), np.float32)
-        points[:, :settled], importance = self.motion.move(belief.points.take(parents, 1), control, elapsed, key)
+        points[:, :settled], importance = self.motion.move(chosen, control, elapsed, key)
         first = row * (self.count - settled) % self.usual_states.shape[1]
         points[:, settled:] = self._restarts[:, first : first + self.count - settled]
         if not self.space.is_flat:
             points[:size] = self.space.fold(points[:size].T, self._stops).T
         # Motion that diverges through a long gap must not overflow.
-        points.clip(-FAR, FAR, out=points)
-        weights = self._with_restarts(roots.take(parents) * importance, restart)
-        return Offspring(points, weights, self.kernel, parents=parents)
+        np.minimum(np.maximum(points, -FAR, out=points), FAR, out=points)
+        return Offspring(points, self._with_restarts(weights * importance, restart), self.kernel, parents=parents)
 
     def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         """Kernel Bayes' rule backwards: an atom hands its weight to the parents of the atoms around it.
@@ -169,3 +169,37 @@ class Particles:
     def _restarts(self) -> Array:
         examples = self.usual_states.shape[1]
         return np.asarray(self.usual_states.take(np.arange(examples + self.count) % examples, 1))
+
+
+@compiled
+def _parents(points: Array, weights: Array, count: int, offset: float) -> tuple[Array, Array, Array]:
+    """`count` atoms to go on from: their indices, points and weights.
+
+    Resampling by the root of the weight keeps unlikely ideas alive. A counting sort along the first coordinate
+    spreads the draws evenly.
+    """
+    atoms, mean, variance = len(weights), 0.0, 1e-30
+    for n in range(atoms):
+        mean += weights[n] * points[0, n]
+    for n in range(atoms):
+        variance += weights[n] * (points[0, n] - mean) ** 2
+    bins, ends, density = np.empty(atoms, np.uint32), np.zeros(atoms + 1, np.uint32), atoms / (8 * math.sqrt(variance))
+    for n in range(atoms):
+        place = (points[0, n] - mean) * density + atoms / 2
+        bins[n] = np.int32(min(place, atoms - 1) if place > 0 else 0)
+    for n in range(atoms):
+        ends[bins[n] + 1] += 1
+    for n in range(atoms):
+        ends[n + 1] += ends[n]
+    order, roots = np.empty(atoms, np.uint32), np.empty(atoms)
+    for n in range(atoms):
+        order[ends[bins[n]]], roots[ends[bins[n]]] = n, math.sqrt(weights[n])
+        ends[bins[n]] += 1
+    parents, chosen, left = np.zeros(count + 1, np.intp), np.empty((len(points), count), np.float32), np.empty(count)
+    resample(roots, offset, parents)
+    for n in range(count):
+        parents[n], left[n] = order[parents[n]], roots[parents[n]]
+    for i in range(len(points)):
+        for n in range(count):
+            chosen[i, n] = points[i, parents[n]]
+    return parents[:count], chosen, left

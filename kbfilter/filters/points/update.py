@@ -35,6 +35,10 @@ class DensityUpdate:
     def extrapolates(self) -> bool:
         return not any(part.is_curved for part in self.sensor.parts)
 
+    @property
+    def cost(self) -> float:
+        return 0.004 * (1 + self.sensor.size) + (self.sensor.cost if self.atoms is None else 0)
+
     def prepare(self, observations: Array) -> list[Evidence]:
         observations = observations.astype(np.float32)
         if self.atoms is None:
@@ -71,7 +75,7 @@ class DensityUpdate:
     @cached_property
     def _responses(self) -> list[Any]:
         assert self.atoms is not None
-        return self.sensor.respond(self.atoms)
+        return self.sensor.respond(self.atoms.astype(float))
 
     def _likelihoods(
         self, responses: list[Any], observations: Array, atoms: int, extra_noise: Array | None = None
@@ -79,6 +83,6 @@ class DensityUpdate:
         logs = self.sensor.log_likelihood(responses, observations, atoms, extra_noise)
         peaks = logs.max(1, keepdims=True)
         logs -= peaks
-        plain = np.exp(logs.clip(DEEPEST, 0))
-        tempered = plain if self.power == 1 else np.exp((logs * self.power).clip(DEEPEST, 0))
+        plain = np.exp(np.maximum(logs, DEEPEST))
+        tempered = plain if self.power == 1 else np.exp(np.maximum(logs * self.power, DEEPEST))
         return list(zip(tempered, plain, peaks[:, 0].tolist(), strict=True))

@@ -68,6 +68,7 @@ class BayesUpdate:
     ridge: float
     clipped: bool
     has_density = extrapolates = False
+    cost = 0.0
 
     def prepare(self, observations: Array) -> list[Evidence]:
         return self.examples.prepare(observations)

@@ -139,6 +139,7 @@ class KalmanUpdate:
     atoms: TrainingAtoms
     ridge: float
     has_density = extrapolates = False
+    cost = 0.0
 
     def prepare(self, observations: Array) -> list[Evidence]:
         return self.examples.prepare(observations)

@@ -22,6 +22,7 @@ class RevealUpdate:
     states: Space
     observations: Space
     has_density = extrapolates = True
+    cost = 0.0
 
     def prepare(self, observations: Array) -> list[Array]:
         return list(self.states.standardise(self.observations.restore(observations)))

@@ -21,6 +21,7 @@ class JointSensor:
     angles: Array  # (coordinate,) which of those are angles
     atoms: Patches | Branches
     fold_atoms: tuple[Patches | Branches, ...]  # each fitted without that fold's rows
+    cost = 0.3
 
     @property
     def channels(self) -> Array:

@@ -52,7 +52,7 @@ def particles(parts: Parts, count: int, memory: Memory = NO_MEMORY) -> Particles
 
 
 def enough_particles(parts: Parts) -> int:
-    return parts.settings.atoms or (1024 if parts.examples.space.size <= 2 else 2048)
+    return parts.settings.atoms or (1024 if parts.examples.space.size <= 2 or parts.tests.any else 2048)
 
 
 @dataclass(frozen=True)
