@@ -46,7 +46,7 @@ def systematic_indices(weights: Array, count: int, offset: float = 0.5) -> Array
 
 @compiled
 def resample(weights: Array, offset: float, chosen: Array) -> None:
-    """Fill all but the last of the zeros in `chosen`. Each atom marks where its copies end, and the marks are counted."""
+    """Fill the zeros of `chosen`, bar the last. Each atom marks where its copies end, and the marks are counted."""
     count, total = len(chosen) - 1, 0.0
     for atom in range(len(weights)):
         total += weights[atom]

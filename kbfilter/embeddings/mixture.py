@@ -97,7 +97,7 @@ class Mixture:
         covariances = self.covariances[:, :, coordinates][..., coordinates]
         return Mixture(self.weights, self.means[..., coordinates], covariances)
 
-    def widened(self, factor: float) -> "Mixture":
+    def widened(self, factor: float | Array) -> "Mixture":
         """Each component's spread times `factor`, about its own mean."""
         return Mixture(self.weights, self.means, self.covariances * factor**2)
 

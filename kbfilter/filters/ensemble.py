@@ -12,6 +12,7 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.embeddings.space import Space
+from kbfilter.filters.adaptation import Adaptation
 from kbfilter.filters.health.novelty import Novelty
 from kbfilter.filters.health.screen import Screen, Screened, ScreenState
 from kbfilter.filters.known import Offsets
@@ -39,6 +40,7 @@ class Progress:
     offsets: Offsets | None = None
     phase: float = 0.0  # the part of a step that has passed since the last whole one
     since_known: float = math.inf  # steps since a state was known
+    misfits: Array | None = None  # (member,) see `Adaptation`
 
 
 @stored("ensemble")
@@ -55,6 +57,7 @@ class Ensemble:
     log_scales: Array  # (channel,) of the observations, to give likelihoods in the user's units
     screen: Screen | None = None
     novelty: Novelty | None = None
+    adaptation: Adaptation | None = None
 
     @property
     def lead(self) -> Filter[Any]:
@@ -67,13 +70,14 @@ class Ensemble:
 
     def select(self, kept: list[int]) -> "Ensemble":
         shares, widening = self.shares[kept], replace(self.widening, shares=self.widening.shares[kept])
-        members = tuple(self.members[k] for k in kept)
-        return replace(self, members=members, shares=shares / shares.sum(), widening=widening)
+        members, adaptation = tuple(self.members[k] for k in kept), self.adaptation and self.adaptation.select(kept)
+        return replace(self, members=members, shares=shares / shares.sum(), widening=widening, adaptation=adaptation)
 
     def start(self, prior: Belief | None = None) -> Progress:
         states = tuple(member.start(prior) for member in self.members)
         screen, novelty = self.screen.start() if self.screen else None, self.novelty.start() if self.novelty else None
-        return Progress(states, screen=screen, novelty=novelty)
+        misfits = self.adaptation.start() if self.adaptation else None
+        return Progress(states, screen=screen, novelty=novelty, misfits=misfits)
 
     def run(self, progress: Progress, rows: Rows) -> tuple[Pending, Progress]:
         seen, screen, offsets = self.screened(progress, rows)
@@ -120,15 +124,15 @@ class Ensemble:
         self, traces: Sequence[Trace], rows: Rows, seen: Screened, progress: Progress
     ) -> tuple[Pending, Progress]:
         """The mix of the members' traces of the rows `seen`; and `progress` with its alarms brought up to date."""
-        is_present, log_likelihood = seen.rows.observations == seen.rows.observations, traces[0].log_likelihood
-        present = is_present.sum(1)
+        is_present, (clouds, each, trusts) = seen.rows.observations == seen.rows.observations, zip(*traces, strict=True)
+        present, log_likelihoods = is_present.sum(1), np.array(each)
         if self.lead.has_density:
-            in_units = np.where(present, log_likelihood - is_present.dot(self.log_scales), np.nan)
+            in_units = np.where(present, log_likelihoods[0] - is_present.dot(self.log_scales), np.nan)
         else:
             in_units = np.full(len(rows), np.nan)
-        if seen.growth is not None and self._heeds_noise[0]:  # a wider density is lower, which is no surprise
-            log_likelihood = log_likelihood + 0.5 * np.log(seen.growth).sum(1)
-        surprise = self.monitor.surprise(log_likelihood, present)
+        if seen.growth is not None:  # a wider density is lower, which is no surprise
+            log_likelihoods += np.outer(self._heeds_noise, 0.5 * np.log(seen.growth).sum(1))
+        surprise = self.monitor.surprise(log_likelihoods[0], present)
         alarms = self.monitor.alarm(surprise, progress.alarm)
         recorded = {
             "observed_channels": present if seen.rows is rows else np.isfinite(rows.observations).sum(1),
@@ -138,15 +142,18 @@ class Ensemble:
             "lost": alarms > self.monitor.limit,
         } | seen.diagnostics()
         lost, streak = self.monitor.lost(alarms, progress.streak, self.lead.extrapolates)
+        shares, novelty, misfits = self._shares(trusts, seen.growth), progress.novelty, progress.misfits
+        inflation = None
+        if self.adaptation and misfits is not None:
+            shares, inflation, history = self.adaptation.run(misfits, log_likelihoods, present, shares)
+            misfits, lost = history[-1], lost * shares[:, 0]  # the others may well be on track
         lost = np.minimum(lost, MOST_LOST)
-        clouds, _, trusts = zip(*traces, strict=True)
-        shares, novelty = self._shares(trusts, seen.growth), progress.novelty
         if self.novelty and novelty is not None:
             recorded["outside_training"], doubts, novelty = self.novelty.run(novelty, rows, clouds[0].mean(), present)
             lost = np.maximum(lost, MOST_LOST * doubts)
         is_known = None if rows.known is None else rows.is_known
-        estimate = Pending(clouds, shares, self.widening, lost, self.space, self.region, recorded, is_known)
-        return estimate, replace(progress, alarm=float(alarms[-1]), novelty=novelty, streak=streak)
+        estimate = Pending(clouds, shares, self.widening, lost, self.space, self.region, recorded, is_known, inflation)
+        return estimate, replace(progress, alarm=float(alarms[-1]), novelty=novelty, streak=streak, misfits=misfits)
 
     @cached_property
     def _heeds_noise(self) -> Array:

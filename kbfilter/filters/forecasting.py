@@ -49,4 +49,4 @@ def _forecasters(ensemble: Ensemble, progress: Progress, rows: Rows) -> tuple[En
     fewer, states = ensemble.select(kept), tuple(progress.states[k] for k in kept)
     if progress.answer is not None:
         states = tuple(member.run(member.start(progress.answer), rows.blank())[1] for member in fewer.members)
-    return fewer, replace(progress, states=states)
+    return fewer, replace(progress, states=states, misfits=None if progress.misfits is None else progress.misfits[kept])

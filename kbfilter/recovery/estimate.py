@@ -134,6 +134,7 @@ class Pending:
     region: Region | None  # None for embeddings from elsewhere
     recorded: dict[str, Array]  # diagnostics taken while filtering
     is_known: Array | None = None  # (step,) where the state was given, so that nothing broad belongs
+    inflation: Array | None = None  # (step,) what the widths are multiplied by
 
     @classmethod
     def plain(cls, cloud: Cloud, space: Space) -> "Pending":
@@ -150,6 +151,8 @@ class Pending:
         part = replace(self, clouds=clouds, shares=self.shares[steps], lost=self.lost[steps], recorded=recorded)
         if self.is_known is not None:
             part = replace(part, is_known=self.is_known[steps])
+        if self.inflation is not None:
+            part = replace(part, inflation=self.inflation[steps])
         if "mixture" in self.__dict__ or len(steps) > len(self):
             part.__dict__["mixture"] = self.mixture[steps]
         return part
@@ -181,6 +184,8 @@ class Pending:
         if self.region is None:
             return self._keeping_mean(self.clouds[0].recover(self.space, min(room, 32)), 0)
         mixtures = [cloud.recover(self.space, min(room - 1, MEMBER_COMPONENTS)) for cloud in self.clouds]
+        if self.inflation is not None:
+            mixtures = [mixture.widened(self.inflation[:, None, None, None]) for mixture in mixtures]
         body = on_one_turn(self.widening.body(mixtures, self.shares), self.space).reduced(room - 1)
         broad = self._broad(body.mean(), self.region)
         # With no sign of being lost, the broad share only keeps log densities bounded, so it must not show in the sd.

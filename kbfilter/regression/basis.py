@@ -81,7 +81,7 @@ class Regression:
     def cost(self) -> float:
         """Roughly the microseconds that each point takes."""
         bumps, inputs = self.basis.centres.shape
-        return (bumps * (12 + 2 * inputs + len(self.coefficients)) + 50 * inputs) / 9000
+        return float(bumps * (12 + 2 * inputs + len(self.coefficients)) + 50 * inputs) / 9000
 
     def without(self, fold: int) -> "Regression":
         return replace(self, coefficients=self.fold_coefficients[fold])

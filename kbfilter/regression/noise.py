@@ -73,7 +73,9 @@ class ChannelNoise:
         """`residuals` is (channel, row), NaN where missing; `least` (channel,) bounds each shape's detail."""
         shapes = chain([fit_noise(r[None, np.isfinite(r)], floor) for r, floor in zip(residuals, least, strict=True)])
         independent = cls(shapes, None)
-        scores = np.array([np.interp(r, TICKS, own) for r, own in zip(residuals, independent.normal_scores, strict=True)])
+        scores = np.array(
+            [np.interp(r, TICKS, own) for r, own in zip(residuals, independent.normal_scores, strict=True)]
+        )
         return cls(shapes, _correlation(np.nan_to_num(scores), np.isfinite(residuals)))
 
     @cached_property

@@ -66,7 +66,9 @@ class Trend:
         """The arguments of `_evaluate`. A part that is absent has no outputs."""
         table, centres, coefficients = centre = self.centre.packed
         log_spread = self.log_spread.packed if self.log_spread else (table, centres, coefficients[:0])
-        products = self.products.packed if self.products else (np.zeros((0, 5), np.int64), np.zeros(0), np.zeros((2, 0)))
+        products = (
+            self.products.packed if self.products else (np.zeros((0, 5), np.int64), np.zeros(0), np.zeros((2, 0)))
+        )
         least, most = self.spread_range[..., 0].astype(float)
         limits = plain([least, most, self.most_uncertainty[:, 0], self.angles])
         return self.centre.basis.angles, *centre, *log_spread, *products, limits
@@ -161,7 +163,10 @@ def _evaluate(
 ) -> tuple[Array, Array]:  # fmt: skip
     """Every part in one call, since for a few sigma points the calls would cost more than the sums."""
     z = standardise(inputs, input_angles, table)  # as every part does
-    local, logs = regress(z, table, centres, coefficients), regress(z, spread_table, spread_centres, spread_coefficients)
+    local, logs = (
+        regress(z, table, centres, coefficients),
+        regress(z, spread_table, spread_centres, spread_coefficients),
+    )
     base, unsure = sum_terms(z, table, terms, term_coefficients, by_output)
     size, count = limits.shape[1], z.shape[1]
     lifted, fastest = size, 0.0

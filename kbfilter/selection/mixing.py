@@ -7,6 +7,7 @@ import numpy as np
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
+from kbfilter.filters.adaptation import Adaptation
 from kbfilter.filters.ensemble import Ensemble
 from kbfilter.filters.health.novelty import Novelty
 from kbfilter.filters.health.screen import Screen
@@ -16,8 +17,17 @@ from kbfilter.recovery import boxes
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import AS_IS, WIDTHS, Widening
 from kbfilter.selection.few_rows import widened_for
-from kbfilter.selection.stacking import Evidence, stack
-from kbfilter.selection.thresholds import COVERAGE_PRICE, EXPLORED, FEW_BLOCKS, GOOD_COVERAGE, HEDGED_COVERAGE, STANDBY
+from kbfilter.selection.stacking import Evidence, stack, standard_error
+from kbfilter.selection.thresholds import (
+    COVERAGE_PRICE,
+    ENOUGH_EPISODES,
+    EXPLORED,
+    FEW_BLOCKS,
+    GOOD_COVERAGE,
+    HEDGED_COVERAGE,
+    MISFIT_MARGINS,
+    STANDBY,
+)
 from kbfilter.selection.trials import Trial, Trials
 
 STRETCH, MOST_STRETCHES = 1.08, 10
@@ -61,8 +71,11 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
     present = np.isfinite(trials.runs.rows.observations[trials.sources]).sum(1)
     errors = np.tensordot(weights / weights.sum(), [trial.errors for trial in members], 1)
     closeness = float(((errors**2).mean(0) / trials.region.covariance.diagonal()).min())
-    monitor = Monitor.fit(np.concatenate([trace.log_likelihood for trace in members[0].traces]), present, closeness)
+    log_likelihoods = np.array([np.concatenate([trace.log_likelihood for trace in one.traces]) for one in members])
+    is_judged = np.array([[trial.member.has_density] for trial in members])
     widening = _covering(members, weights / weights.sum(), Widening(WIDTHS, shares / weights[:, None]))
+    if trials.is_hedged:
+        widening = replace(widening, widths=widening.widths * _doubt(members, weights / weights.sum(), errors))
     is_tied = np.array([[not trial.member.extrapolates] for trial in members])
     is_scarce = examples.blocks.max() < FEW_BLOCKS and examples.unexplored > EXPLORED
     unexplored = is_tied * is_scarce * min(examples.unexplored, 0.5)
@@ -72,10 +85,11 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
         replace(widening, shares=(1 - unexplored) * widening.shares + unexplored * EXPLORING),
         examples.space,
         trials.region,
-        monitor,
+        Monitor.fit(log_likelihoods[0], present, closeness),
         np.log(examples.observation_space.scale),
         Screen.fit(examples),
         Novelty.fit(examples, trials.has_given_motion),
+        Adaptation.fit(np.where(is_judged, log_likelihoods, np.nan), present, MISFIT_MARGINS[trials.is_hedged]),
     )
     return ensemble if trials.has_given_motion else widened_for(len(examples.known), ensemble)
 
@@ -105,6 +119,18 @@ def _covering(members: Sequence[Trial], shares: Array, widening: Widening) -> Wi
             break
         widening, lowest = option, found
     return widening
+
+
+def _doubt(members: Sequence[Trial], shares: Array, errors: Array) -> float:
+    """What the widths are multiplied by, where the held-out `errors` are so slow that they amount to few episodes.
+
+    Their size is then known only roughly, and is usually too small: the members were chosen on those very episodes,
+    and errors that last longer than a fold were learned as if they were true.
+    """
+    variances = np.tensordot(shares, [trial.mixture.variance() + (trial.errors - errors) ** 2 for trial in members], 1)
+    scaled = (errors / np.sqrt(variances)).clip(-3, 3)
+    lasting = np.array([standard_error(own, about=0) ** 2 / (np.mean(own**2) + 1e-300) for own in scaled.T])
+    return float(np.sqrt(max(ENOUGH_EPISODES * lasting.mean(), 1)))
 
 
 def _record(trial: Trial, share: float) -> Candidate:

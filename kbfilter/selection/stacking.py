@@ -124,7 +124,7 @@ def _members(evidence: Evidence) -> tuple[list[int], Array]:
             return thresholds.ERROR_WEIGHT * np.log(w @ pull) - np.log(mixed).mean(), w * (slopes - w @ slopes)
 
         found = minimize(loss, np.zeros(len(members)), jac=True, bounds=[(-5, 5)] * len(members))
-        return found.fun + _price(costs[members]), members, np.exp(found.x) / np.exp(found.x).sum()
+        return found.fun + _price(costs[members], hedged=True), members, np.exp(found.x) / np.exp(found.x).sum()
 
     best: tuple[float, list[int], Array] = np.inf, [], np.zeros(0)
     for _ in range(min(thresholds.MOST_MEMBERS, len(costs))):
@@ -145,14 +145,14 @@ def _with_little_breadth(shares: Array, errors: Array) -> Array:
     return np.asarray(shares + np.outer(excess, np.r_[WIDTHS.max() == WIDTHS, -1]))
 
 
-def _price(costs: Array) -> float:
-    return float(thresholds.DOUBLING_PRICE * np.log2(costs.sum()))
+def _price(costs: Array, hedged: bool = False) -> float:
+    return float(thresholds.DOUBLING_PRICES[hedged] * np.log2(costs.sum()))
 
 
-def standard_error(values: Array) -> float:
-    """Of the mean, from stretches of rows, as neighbouring rows are alike."""
-    stretches = np.array_split(values, min(STRETCHES, len(values)))
-    return float(np.std([part.mean() for part in stretches]) / np.sqrt(len(stretches)))
+def standard_error(values: Array, about: float | None = None) -> float:
+    """Of the mean, from stretches of rows, as neighbouring rows are alike. `about` is the true mean, if known."""
+    means = np.array([part.mean() for part in np.array_split(values, min(STRETCHES, len(values)))])
+    return float(np.sqrt(np.mean((means - (means.mean() if about is None else about)) ** 2) / len(means)))
 
 
 def _sure_gain(gains: Array) -> float:

@@ -15,8 +15,12 @@ IN_REACH = 0.25
 HOPELESS = 0.5
 """A candidate that trails by more earns no share worth having. Folds differ, so on fewer of them the limit is wider."""
 
-DOUBLING_PRICE = 0.01
-"""What a member must gain to be worth doubling the time of a step."""
+DOUBLING_PRICES = (0.01, 0.04)
+"""What a member must gain to be worth doubling the time of a step: on Markov data, and on other data, where so small a
+held-out gain does not carry over to new runs."""
+
+AFFORDABLE = 400.0
+"""On other data no member is exact, and atoms beyond what so many microseconds a row pay for add nothing to the mix."""
 
 MOST_MEMBERS = 4
 """A fifth member has never gained its price."""
@@ -48,8 +52,15 @@ HEDGE_EPISODES = 8
 MOST_EPISODES = 24
 """Held-out rows share their day and their apparatus, so however many they are, they count as no more episodes."""
 
-GOOD_COVERAGE, HEDGED_COVERAGE = (0.885, 0.935), (0.9, 0.945)
+GOOD_COVERAGE, HEDGED_COVERAGE = (0.885, 0.935), (0.9, 0.935)
 """Of the 90% box on held-out rows. It leans high, as new runs are harder than held-out blocks."""
+
+ENOUGH_EPISODES = 64
+"""Where held-out errors amount to fewer independent ones, widths grow by the root of the shortfall."""
+
+MISFIT_MARGINS = (4.0, 0.5)
+"""The held-out spreads of misfit that pass before densities widen: on Markov data, where it is nearly always chance,
+and on other data."""
 
 COVERAGE_PRICE = 4.0
 """Nats a row that may be given up for each unit of coverage outside that range."""

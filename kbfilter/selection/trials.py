@@ -18,11 +18,11 @@ from kbfilter.selection.stacking import best_shares
 from kbfilter.selection.thresholds import HOPELESS, LEAST_VISITS, MOST_CLASSES, STEP_GAIN
 
 LEAST_READINGS = 20
-LONGEST_WARM_UP = 1000
+LONGEST_WARM_UP = 2500
 
 
 class Stretch(NamedTuple):
-    """One fold's windows, end to end, each after the rows that warm a filter up."""
+    """One fold's windows, end to end, each after the rows that warm a filter up. Those that meet run on."""
 
     fold: int
     rows: Rows
@@ -111,18 +111,18 @@ class Trials:
     def _stretches(self, warm_up: int) -> list[Stretch]:
         examples, known = self.runs, self.runs.known
         stretches, readings = [], np.isfinite(examples.rows.observations).any(1).cumsum()
+        starts = np.maximum.accumulate(np.arange(len(readings)) * np.isinf(examples.rows.elapsed))
         for fold in np.unique(examples.folds[known]):
-            windows, held = [], []
-            for inside in self._windows(known[examples.folds[known] == fold]):
+            windows, is_run = list(self._windows(known[examples.folds[known] == fold])), np.zeros(len(readings), bool)
+            for inside in windows:
                 # Only rows with a reading warm a filter up, and a cold start within an outage says nothing about it.
                 first = readings.searchsorted(readings[inside[0]] - min(warm_up, LEAST_READINGS))
-                first = max(min(first, inside[0] - warm_up), inside[0] - LONGEST_WARM_UP, 0)
-                windows.append(np.arange(first, inside[-1] + 1))
-                held.append(np.isin(windows[-1], inside))
-            sources, is_held = np.concatenate(windows), np.concatenate(held)
-            rows = examples.rows[sources]
-            rows.elapsed[np.cumsum([0, *map(len, windows[:-1])])] = np.inf
-            stretches.append(Stretch(int(fold), rows, np.flatnonzero(is_held), sources[is_held]))
+                first = max(min(first, inside[0] - warm_up), inside[0] - LONGEST_WARM_UP, starts[inside[0]])
+                is_run[first : inside[-1] + 1] = True
+            sources = np.flatnonzero(is_run)
+            rows, held = examples.rows[sources], sources.searchsorted(np.concatenate(windows))
+            rows.elapsed[np.diff(sources, prepend=-2) > 1] = np.inf
+            stretches.append(Stretch(int(fold), rows, held, sources[held]))
         return stretches
 
 

@@ -30,7 +30,7 @@ from kbfilter.regression.sequence.learner import Runs
 MOST_ROWS, STRETCHES = 30_000, 20  # of more rows than this, only so many stretches are used
 REPLAYS, REPLAY_ROWS = 24, 160
 REPLAY_SHARE = 0.1  # of the training weight
-WARM_UP = 400
+WARM_UP = 2500  # its rows are cheap, and what it learned of long memory should show in its trials
 PRIOR_ROWS = 30  # a decoder cannot use a prior, so it leaves about so many rows to the filters that can
 
 

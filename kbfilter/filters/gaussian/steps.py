@@ -168,7 +168,7 @@ def correct(
             for m in range(seen):
                 row[m] = linear[k, c, m]
                 miss -= row[m] * (updated[k, m] - means[k, m])
-                variance += 2 * linear[k, c, seen + m] ** 2 * min(len(channels), 3)  # the channels' bends are not independent
+                variance += 2 * linear[k, c, seen + m] ** 2 * min(len(channels), 3)  # as channels bend alike
             for m in range(first, width):
                 row[m] = linear[k, c, SCALE] * loadings[j, m - first]
                 miss -= row[m] * updated[k, m]

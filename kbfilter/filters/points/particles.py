@@ -26,6 +26,7 @@ from kbfilter.models.motion import LearnedMotion, Motion
 RESTARTED_SHARE = 16
 MOST_RESTART = 0.3
 RESTART_MEMORY = 0.8
+PARTICLE_COST = 0.1  # microseconds, apart from the models
 FAR = 1e6
 BACKWARD_ATOMS = 160
 BACKWARD_WIDTH = 0.6
@@ -71,7 +72,7 @@ class Particles:
 
     @property
     def cost(self) -> float:
-        return 60 + self.count * (0.06 + self.motion.cost)
+        return 60 + self.count * (PARTICLE_COST + self.motion.cost)
 
     @property
     def is_flexible(self) -> bool:

@@ -20,8 +20,9 @@ from kbfilter.models.motion import LearnedMotion
 from kbfilter.regression.trend import MOST_ROWS, Trend
 from kbfilter.selection.family import Family, beside
 from kbfilter.selection.parts import NO_MEMORY, POWERS, Memory, Parts
+from kbfilter.selection.thresholds import AFFORDABLE
 
-SPLITS = (27, 9)  # on Markov data, and on other data, where the models are too rough for more to pay
+SPLITS = (27, 9, 3)  # on Markov data; on other data, whose models are too rough for more to pay; and if those are dear
 MOTION_NOISES = (1.0, 3.0, 9.0)  # times the variance of held-out moves, which new runs often exceed
 
 
@@ -64,7 +65,11 @@ class GaussianFamily(Family[GaussianSpec]):
         specs = [first, replace(first, memory=parts.memory)] if hidden else [first]
         if parts.tests.errors_persist:  # with no hidden state to soak it up, a lasting burst of error stays an outlier
             specs.append(replace(first, hidden=False, motion_noise=1.0, power=settings.power or POWERS[3]))
-        return list(dict.fromkeys(specs))
+        return list(dict.fromkeys(map(self._affordable, specs)))
+
+    def _affordable(self, spec: GaussianSpec) -> GaussianSpec:
+        is_dear = self.parts.tests.any and not self.settings.atoms and self.build(spec).cost > AFFORDABLE
+        return replace(spec, splits=SPLITS[-1]) if is_dear else spec
 
     def build(self, spec: GaussianSpec) -> GaussianFilter:
         fitted = self._fitted(spec.memory, spec.hidden)

@@ -97,6 +97,3 @@ class JointFamily(Family[JointSpec]):
 
     def neighbours(self, spec: JointSpec) -> list[JointSpec | None]:
         return [near and replace(spec, spec=near) for near in self.carriers[spec.carrier].neighbours(spec.spec)]
-
-    def finished(self, spec: JointSpec) -> JointSpec:
-        return replace(spec, spec=self.carriers[spec.carrier].finished(spec.spec))

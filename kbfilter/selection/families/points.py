@@ -8,7 +8,7 @@ import numpy as np
 
 from kbfilter.embeddings.belief import Belief
 from kbfilter.filters.points.lattice import Lattice
-from kbfilter.filters.points.particles import Particles
+from kbfilter.filters.points.particles import PARTICLE_COST, Particles
 from kbfilter.filters.points.relocation import Locator, Relocating
 from kbfilter.filters.points.update import DensityUpdate
 from kbfilter.filters.points.whitening import Whitened, whiten
@@ -18,8 +18,9 @@ from kbfilter.models.motion import LearnedMotion, Moves
 from kbfilter.models.sensor import SensorBank
 from kbfilter.selection.family import Family, beside
 from kbfilter.selection.parts import NO_MEMORY, POWERS, Memory, Parts
+from kbfilter.selection.thresholds import AFFORDABLE
 
-SKETCH_ATOMS = 384
+COUNTS = (2048, 1024, 512, 384, 256)  # of particles; the second is enough in one or two dimensions
 PILOT_ROWS = 600
 RESOLVED = 2.5  # effective atoms per coordinate at which a lattice's error stops mattering
 
@@ -51,10 +52,6 @@ def particles(parts: Parts, count: int, memory: Memory = NO_MEMORY) -> Particles
     return Particles.around(states, parts.motion(memory), examples.space, count, parts.settings.seed, folds)
 
 
-def enough_particles(parts: Parts) -> int:
-    return parts.settings.atoms or (1024 if parts.examples.space.size <= 2 or parts.tests.any else 2048)
-
-
 @dataclass(frozen=True)
 class PointSpec:
     atoms: int
@@ -77,16 +74,20 @@ class PointFamily(Family[PointSpec]):
         return resolving_lattice(self.parts, self.parts.sensor())
 
     def starts(self) -> list[PointSpec]:
-        parts, power = self.parts, self.settings.power or 1.0
-        has_memory = bool(self.settings.memory) or parts.tests.any
-        count = min(SKETCH_ATOMS, enough_particles(parts)) if has_memory else enough_particles(parts)
-        specs = []
+        parts, specs = self.parts, []
         if not self.settings.memory:
-            atoms = self.lattice.atoms.shape[1] if self.lattice else count
-            specs.append(PointSpec(atoms, bool(self.lattice), power=power))
-        if has_memory:
-            specs.append(PointSpec(count, memory=parts.memory, power=parts.power))
+            atoms = self.lattice.atoms.shape[1] if self.lattice else self._count(NO_MEMORY)
+            specs.append(PointSpec(atoms, bool(self.lattice), power=self.settings.power or 1.0))
+        if self.settings.memory or parts.tests.any:
+            specs.append(PointSpec(self._count(parts.memory), memory=parts.memory, power=parts.power))
         return list(dict.fromkeys(specs))
+
+    def _count(self, memory: Memory) -> int:
+        parts, counts = self.parts, COUNTS[self.examples.space.size <= 2 :]
+        if self.settings.atoms or self.settings.rule != "auto" or not (parts.is_learned and parts.tests.any):
+            return self.settings.atoms or counts[0]
+        each = PARTICLE_COST + parts.motion(memory).cost + DensityUpdate(parts.sensor(memory)).cost
+        return next((count for count in counts if count * each <= AFFORDABLE), counts[-1])
 
     def build(self, spec: PointSpec) -> Filter[Any]:
         parts, space = self.parts, self.examples.space
@@ -114,6 +115,3 @@ class PointFamily(Family[PointSpec]):
         can_whiten = tests.persistence.any() and self.parts.is_learned and not (spec.whitened or spec.on_lattice)
         whitened = replace(spec, whitened=True, power=fixed or 1.0) if can_whiten else None
         return [*(replace(spec, power=power) if power else None for power in powers), whitened]
-
-    def finished(self, spec: PointSpec) -> PointSpec:
-        return spec if spec.on_lattice else replace(spec, atoms=enough_particles(self.parts))
