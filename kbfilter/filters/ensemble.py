@@ -132,8 +132,9 @@ class Ensemble:
             in_units = np.full(len(rows), np.nan)
         if seen.growth is not None:  # a wider density is lower, which is no surprise
             log_likelihoods += np.outer(self._heeds_noise, 0.5 * np.log(seen.growth).sum(1))
-        surprise = self.monitor.surprise(log_likelihoods[0], present)
-        alarms = self.monitor.alarm(surprise, progress.alarm)
+        surprise, alarms, lost, streak = self.monitor.run(
+            log_likelihoods[0], present, progress.alarm, progress.streak, self._finds_itself
+        )
         recorded = {
             "observed_channels": present if seen.rows is rows else np.isfinite(rows.observations).sum(1),
             "log_likelihood": in_units,
@@ -141,7 +142,6 @@ class Ensemble:
             "outlier": surprise > OUTLIER,
             "lost": alarms > self.monitor.limit,
         } | seen.diagnostics()
-        lost, streak = self.monitor.lost(alarms, progress.streak, self.lead.extrapolates)
         shares, novelty, misfits = self._shares(trusts, seen.growth), progress.novelty, progress.misfits
         inflation = None
         if self.adaptation and misfits is not None:
@@ -154,6 +154,10 @@ class Ensemble:
         is_known = None if rows.known is None else rows.is_known
         estimate = Pending(clouds, shares, self.widening, lost, self.space, self.region, recorded, is_known, inflation)
         return estimate, replace(progress, alarm=float(alarms[-1]), novelty=novelty, streak=streak, misfits=misfits)
+
+    @cached_property
+    def _finds_itself(self) -> bool:
+        return self.lead.extrapolates
 
     @cached_property
     def _heeds_noise(self) -> Array:

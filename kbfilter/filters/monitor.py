@@ -1,18 +1,27 @@
 """Whether the observations still fit the filter, judged by their likelihoods."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.compiled import compiled, plain
 from kbfilter.core.tags import stored
-from kbfilter.models.history import running_average
 
 OUTLIER = 6.0
 ALARM_RATE = 0.25
 STREAK_RATE = 0.02
 GROWTH = 0.3  # of the log of the share for being lost, in each of the first rows of an alarm
 COASTING = 4.0
+
+
+class Watched(NamedTuple):
+    surprise: Array  # (row,) NaN where no channel is present
+    alarms: Array  # (row,) its running average
+    lost: Array  # (row,) the share to give a density as broad as the training states
+    streak: float  # the share of the latest rows that were under alarm
 
 
 @stored("monitor")
@@ -34,27 +43,35 @@ class Monitor:
         gaps = (log_likelihood - usual * present)[seen] / np.sqrt(present[seen])
         low, middle = np.quantile(gaps, [0.16, 0.5])
         unlimited = cls(usual, max(min(gaps.std(), 1.5 * (middle - low)), 0.5), np.inf)
-        alarm = unlimited.alarm(unlimited.surprise(log_likelihood, present), 0.0)
-        return cls(usual, unlimited.spread, max(2.5, float(np.quantile(alarm, 0.995))), min(closeness, 1.0))
+        alarms = unlimited.run(log_likelihood, present).alarms
+        return cls(usual, unlimited.spread, max(2.5, float(np.quantile(alarms, 0.995))), min(closeness, 1.0))
 
-    def surprise(self, log_likelihood: Array, present: Array) -> Array:
-        """NaN where no channel is present."""
-        channels = np.where(present, present, np.nan)
-        return np.asarray((self.usual * channels - log_likelihood) / (self.spread * np.sqrt(channels)))
+    def run(
+        self, log_likelihood: Array, present: Array, alarm: float = 0.0, streak: float = 0.0, finds_itself: bool = False
+    ) -> Watched:
+        """From the last `alarm` and `streak` on.
 
-    def alarm(self, surprise: Array, start: float) -> Array:
-        """Clipped, so that one wild reading cannot raise it."""
-        clipped = np.fmin(np.fmax(surprise, -1.0) + np.isnan(surprise), OUTLIER)
-        return running_average(clipped, ALARM_RATE, np.array(start))
-
-    def lost(self, alarms: Array, streak: float, finds_itself: bool) -> tuple[Array, float]:
-        """The share to give a density as broad as the training states, and the streak of alarms to carry on.
-
-        A filter that was close a moment ago is still fairly close. So the share starts where it would about double
-        the variance, and grows geometrically for as long as the alarm lasts. A filter that `finds_itself` again is
-        more likely coasting through a burst of bad readings, so its share stops early.
+        A filter that was close a moment ago is still fairly close. So the share for being lost starts where it would
+        about double the variance, and grows geometrically for as long as the alarm lasts. A filter that `finds_itself`
+        again is more likely coasting through a burst of bad readings, so its share stops early.
         """
-        streaks = running_average(1.0 * (alarms > self.limit), STREAK_RATE, np.array(streak))
-        ceiling = COASTING * self.closeness if finds_itself else 1
-        most = np.minimum(self.closeness * np.exp(GROWTH / STREAK_RATE * streaks), min(ceiling, 1))
-        return np.minimum(np.maximum(alarms - self.limit, 0), most), float(streaks[-1])
+        most = min(COASTING * self.closeness, 1.0) if finds_itself else 1.0
+        settings = self.usual, self.spread, self.limit, self.closeness, most
+        return Watched(*_watch(plain(log_likelihood), plain(present), float(alarm), float(streak), *settings))
+
+
+@compiled
+def _watch(
+    log_likelihood: Array, present: Array, alarm: float, streak: float,
+    usual: float, spread: float, limit: float, closeness: float, most: float,
+) -> tuple[Array, Array, Array, float]:  # fmt: skip
+    surprise, alarms, lost = np.full(len(present), np.nan), np.empty(len(present)), np.empty(len(present))
+    for row in range(len(present)):
+        if present[row]:
+            surprise[row] = (usual * present[row] - log_likelihood[row]) / (spread * math.sqrt(present[row]))
+        # Clipped, so that one wild reading cannot raise the alarm.
+        alarm += ALARM_RATE * ((0.0 if math.isnan(surprise[row]) else min(max(surprise[row], -1.0), OUTLIER)) - alarm)
+        streak += STREAK_RATE * ((alarm > limit) - streak)
+        alarms[row] = alarm
+        lost[row] = min(max(alarm - limit, 0.0), closeness * math.exp(GROWTH / STREAK_RATE * streak), most)
+    return surprise, alarms, lost, streak

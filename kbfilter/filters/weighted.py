@@ -11,7 +11,8 @@ from typing import Any, Protocol, Self, cast, runtime_checkable
 
 import numpy as np
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, effective_count
+from kbfilter.core.compiled import compiled, plain
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.embeddings.pooling import Resolution
@@ -21,7 +22,7 @@ from kbfilter.filters.recursive import B, Latest, Reversible, Step
 from kbfilter.recovery.cloud import Points
 from kbfilter.recovery.density import Density
 
-VITERBI_ATOMS = 96
+VITERBI_ATOMS = (16, 96)  # the least and the most
 
 
 class Transition(Protocol[B]):
@@ -153,21 +154,21 @@ class WeightedFilter(Reversible[B]):
         """Backward sampling (Godsill, Doucet and West 2004)."""
         steps = list(self.steps(state, rows))
         paths = np.empty((len(rows), count, self.space.size))
-        weights = np.tile(steps[-1].filtered.weights, (count, 1))
-        for t in reversed(range(len(rows))):
-            edges = np.maximum(weights, 0).cumsum(1)
-            chosen = (edges[:, :-1] < rng.random((count, 1)) * edges[:, -1:]).sum(1)
-            paths[t] = steps[t].filtered.points[: self.space.size, chosen].T
+        origins, owners = steps[-1].filtered.weights[None], np.zeros(count, np.intp)
+        for t, uniforms in zip(reversed(range(len(rows))), rng.random((len(rows), count)), strict=True):
+            chosen, distinct, owners = _drawn(plain(origins, np.float32), owners, uniforms)
+            paths[t] = steps[t].filtered.points[: self.space.size].take(chosen, 1).T
             if t:
-                weights = self._origins(steps, rows, t, chosen)
+                origins = self._origins(steps, rows, t, distinct)
         return paths
 
     def most_probable_path(self, state: Latest[B], rows: Rows) -> Array:
         """The Viterbi algorithm, over the atoms that smoothing finds likeliest at each row."""
         steps = list(self.steps(state, rows))
         smoothed = np.array([belief.weights for belief in self.smoothed(steps, rows, 0, len(rows) - 1)])
+        count = int(np.clip(np.quantile(effective_count(smoothed), 0.9), *VITERBI_ATOMS))
         cloud = self.gather((step.filtered for step in steps), len(steps))
-        kept = np.argsort(-smoothed, 1)[:, :VITERBI_ATOMS]
+        kept = np.argsort(-smoothed, 1)[:, :count]
         places = np.take_along_axis(cloud.points, kept[:, None], 2).mT
         # An atom's weight is a mass. Where atoms crowd together, the same mass means a higher density.
         log_masses = np.log(np.take_along_axis(cloud.weights, kept, 1).clip(1e-30))
@@ -185,7 +186,8 @@ class WeightedFilter(Reversible[B]):
     def _origins(self, steps: Sequence[Step[B]], rows: Rows, t: int, chosen: Array) -> Array:
         """For each `chosen` atom of row t, weights on the atoms of the row before."""
         before, step = steps[t - 1].filtered, steps[t]
-        alone = np.asarray(chosen[:, None] == np.arange(len(before.weights)), np.float32)
+        alone = np.zeros((len(chosen), len(before.weights)), np.float32)
+        alone[np.arange(len(chosen)), chosen] = 1
         if step.is_fresh:
             return np.broadcast_to(before.weights, alone.shape)
         return self._earlier(before, step.predicted, alone, rows.controls[t], rows.elapsed[t])
@@ -198,3 +200,24 @@ class WeightedFilter(Reversible[B]):
     def _resolution(self) -> Resolution:
         whole, size = self.transition.resolution, self.space.size
         return whole._replace(blur=whole.blur[:size], fallback=whole.fallback[:size])
+
+
+@compiled
+def _drawn(weights: Array, owners: Array, uniforms: Array) -> tuple[Array, Array, Array]:
+    """An atom for each path, from its owner's row of `weights`. Also the distinct atoms, and each path's among them."""
+    atoms, chosen, later = weights.shape[1], np.empty_like(owners), np.empty_like(owners)
+    edges, places, distinct, count = np.zeros((len(weights), atoms)), np.full(atoms, -1), np.empty_like(owners), 0
+    for k in range(len(weights)):
+        total = 0.0
+        for atom in range(atoms):
+            total += max(weights[k, atom], 0)
+            edges[k, atom] = total
+    for path in range(len(owners)):
+        low, high, level = 0, atoms - 1, uniforms[path] * edges[owners[path], -1]
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if edges[owners[path], middle] < level else (low, middle)
+        if places[low] < 0:
+            places[low], distinct[count], count = count, low, count + 1
+        chosen[path], later[path] = low, places[low]
+    return chosen, distinct[:count], later

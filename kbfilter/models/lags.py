@@ -53,7 +53,9 @@ class LagMotion:
         size = self.learned.noise.shape.size
         lagged = points[:-size].copy()
         lagged.reshape(-1, size, points.shape[1])[:2] -= (1 - self.carry_over) * points[-size:]
-        velocity, noise, importance = self.learned.draw(self.learned.inputs(lagged, control, elapsed, key), key)
+        velocity, spread = self.learned.tiled(self.learned.inputs(lagged, control, elapsed, key))
+        noise, importance = self.learned.noise.draws(points.shape[1], key)
+        noise = noise * spread
         velocity += noise
         moves = np.concatenate([velocity, lagged[size:]])[:-size]
         return np.concatenate([lagged[:size] + elapsed * velocity, moves, elapsed * noise]), importance

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from kbfilter.core.arrays import Array, evenly, pad_to, scattered, systematic_indices
+from kbfilter.core.compiled import compiled, plain
 from kbfilter.core.tags import stored
 from kbfilter.models.examples import Examples
 from kbfilter.regression.committee import Committee
@@ -103,19 +104,19 @@ class LearnedMotion:
         return self.trend.cost
 
     def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
-        size = self.noise.shape.size
-        width = size * (1 + len(self.memory))
+        width = self.noise.shape.size * (1 + len(self.memory))
         inputs = self.inputs(points[:width], control, elapsed, key)
-        velocity, noise, importance = self.draw(inputs, key)
-        part = 1 if self.is_timed else float(elapsed)  # of a step, which gets that share of the noise's variance
-        velocity += noise if part == 1 else noise / math.sqrt(part)
-        moved = np.empty_like(points)
-        np.add(points[:size], velocity if elapsed == 1 else elapsed * velocity, out=moved[:size])
-        for k, rate in enumerate(self.memory, 1):
-            average = points[k * size : (k + 1) * size]
-            moved[k * size : (k + 1) * size] = average + (1 - (1 - rate) ** part) * (velocity - average)
+        (velocity, spread), (noise, importance) = self.tiled(inputs), self.noise.draws(points.shape[1], key)
+        part = 1.0 if self.is_timed else float(elapsed)
+        moved = _moved(
+            plain(points, np.float32), plain(velocity), plain(spread), noise, self._rates, float(elapsed), part
+        )
         moved[width:] = inputs[width : len(points)]  # the controls, where the sensor feels them
         return moved, importance
+
+    @cached_property
+    def _rates(self) -> Array:
+        return plain(self.memory)
 
     def __call__(self, points: Array, control: Array, elapsed: float) -> tuple[Array, Array]:
         """The velocity's centre and spread. An unknown control is averaged over, and widens the spread."""
@@ -164,14 +165,9 @@ class LearnedMotion:
     def without(self, fold: int) -> "LearnedMotion":
         return replace(self, trend=self.trend.without(fold))
 
-    def draw(self, inputs: Array, key: int) -> tuple[Array, Array, Array]:
-        """Each atom's expected velocity, a draw of the noise on it, and that draw's importance weight."""
-        velocity, spread = self._tiled(inputs)
-        noise, importance = self.noise.draws(inputs.shape[1], key)
-        return velocity, spread * noise, importance
-
     @cached_property
-    def _tiled(self) -> Exact:
+    def tiled(self) -> Exact:
+        """The trend, for many points at a time."""
         return self.trend.tiled(self.noise.shape.detail[0]) if isinstance(self.trend, Trend) else self.trend
 
     def inputs(self, points: Array, control: Array, elapsed: float, key: int | None = None) -> Array:
@@ -190,3 +186,20 @@ class LearnedMotion:
             guesses = np.random.default_rng(key).choice(self.usual_controls, count, axis=1)
             inputs[width : width + len(control)] = np.where(np.isnan(control)[:, None], guesses, control[:, None])
         return inputs
+
+
+@compiled
+def _moved(
+    points: Array, centre: Array, spread: Array, noise: Array, rates: Array, elapsed: float, part: float
+) -> Array:
+    """The state and its memory after a `part` of a step, which gets that share of the noise's variance."""
+    (size, count), moved, velocity = centre.shape, np.empty_like(points), np.empty(centre.shape[1])
+    for i in range(size):
+        for n in range(count):
+            velocity[n] = centre[i, n] + spread[i, n] * noise[i, n] / math.sqrt(part)
+            moved[i, n] = points[i, n] + elapsed * velocity[n]
+        for k in range(len(rates)):
+            row, rate = (k + 1) * size + i, 1 - (1 - rates[k]) ** part
+            for n in range(count):
+                moved[row, n] = points[row, n] + rate * (velocity[n] - points[row, n])
+    return moved

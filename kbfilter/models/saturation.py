@@ -85,5 +85,5 @@ def _split(readings: Array, ends: Array) -> tuple[Array, Array]:
     """Readings (row, channel) with the ends blanked, and flags (row, 2 × channel) for low, then high if not low."""
     is_low, is_high = readings.astype(np.float32) == ends[:, None].astype(np.float32)  # as point atoms read them
     is_missing = np.isnan(readings)
-    flags = np.where(np.c_[is_missing, is_missing | is_low], np.nan, np.c_[is_low, is_high])
+    flags = np.where(np.hstack([is_missing, is_missing | is_low]), np.nan, np.hstack([is_low, is_high]))
     return np.where(is_low | is_high, np.nan, readings), flags.astype(readings.dtype)

@@ -140,9 +140,7 @@ class Points(Cloud):
         return replace(self, points=points, weights=self.weights[steps])
 
     def mean(self) -> Array:
-        weights = self._valid_weights
-        sums = (self.points @ weights[..., None])[..., 0]  # step by step, so no step's rounding depends on the others
-        return np.asarray(sums / weights.sum(1, keepdims=True), float)
+        return self._mean
 
     def outline(self, coordinates: Array) -> tuple[Array, Array, Array]:
         smoothing = np.maximum(self.resolution.blur, self.resolution.fallback)[coordinates, None]
@@ -166,6 +164,12 @@ class Points(Cloud):
     @property
     def bytes(self) -> int:
         return self.points.nbytes + self.weights.nbytes
+
+    @cached_property
+    def _mean(self) -> Array:
+        weights = self._valid_weights
+        sums = np.vecdot(self.points, weights[:, None])  # step by step, so no step's rounding depends on the others
+        return np.asarray(sums / weights.sum(1, keepdims=True), float)
 
     @cached_property
     def _valid_weights(self) -> Array:

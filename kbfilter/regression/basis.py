@@ -104,8 +104,15 @@ def standardise(inputs: Array, angles: Array, table: Array) -> Array:
 @compiled
 def regress(z: Array, table: Array, centres: Array, coefficients: Array) -> Array:
     """Outputs (output, point) at standardised inputs. Cost: bumps · (inputs + outputs) for each point."""
-    values = np.empty((len(coefficients), z.shape[1]))
-    for start in range(0, z.shape[1] if len(values) else 0, BLOCK):
+    values, has_bumps = np.empty((len(coefficients), z.shape[1])), centres.shape[1] > 0
+    for j in range(0 if has_bumps else len(values)):
+        for n in range(z.shape[1]):
+            values[j, n] = coefficients[j, 0]
+        for i in range(len(z)):
+            slope, low, high = coefficients[j, 1 + i], table[LOW, i], table[HIGH, i]
+            for n in range(z.shape[1]):
+                values[j, n] += slope * min(max(z[i, n], low), high)
+    for start in range(0, z.shape[1] if has_bumps and len(values) else 0, BLOCK):
         part = np.dot(coefficients, _features(z, start, min(BLOCK, z.shape[1] - start), table, centres).T)
         for j in range(len(part)):
             own = values[j, start:]

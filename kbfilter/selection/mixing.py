@@ -26,6 +26,7 @@ from kbfilter.selection.thresholds import (
     GOOD_COVERAGE,
     HEDGED_COVERAGE,
     MISFIT_MARGINS,
+    MOST_SPREAD,
     STANDBY,
 )
 from kbfilter.selection.trials import Trial, Trials
@@ -75,7 +76,7 @@ def assemble(members: Sequence[Trial], shares: Array) -> Ensemble:
     is_judged = np.array([[trial.member.has_density] for trial in members])
     widening = _covering(members, weights / weights.sum(), Widening(WIDTHS, shares / weights[:, None]))
     if trials.is_hedged:
-        widening = replace(widening, widths=widening.widths * _doubt(members, weights / weights.sum(), errors))
+        widening = _doubting(members, weights / weights.sum(), widening, errors)
     is_tied = np.array([[not trial.member.extrapolates] for trial in members])
     is_scarce = examples.blocks.max() < FEW_BLOCKS and examples.unexplored > EXPLORED
     unexplored = is_tied * is_scarce * min(examples.unexplored, 0.5)
@@ -121,16 +122,19 @@ def _covering(members: Sequence[Trial], shares: Array, widening: Widening) -> Wi
     return widening
 
 
-def _doubt(members: Sequence[Trial], shares: Array, errors: Array) -> float:
-    """What the widths are multiplied by, where the held-out `errors` are so slow that they amount to few episodes.
+def _doubting(members: Sequence[Trial], shares: Array, widening: Widening, errors: Array) -> Widening:
+    """Wider, where the held-out `errors` are so slow that they amount to few episodes.
 
     Their size is then known only roughly, and is usually too small: the members were chosen on those very episodes,
     and errors that last longer than a fold were learned as if they were true.
     """
-    variances = np.tensordot(shares, [trial.mixture.variance() + (trial.errors - errors) ** 2 for trial in members], 1)
+    covariance = members[0].trials.region.covariance
+    variances = widening.apply([trial.mixture for trial in members], shares[None], covariance).variance()
     scaled = (errors / np.sqrt(variances)).clip(-3, 3)
-    lasting = np.array([standard_error(own, about=0) ** 2 / (np.mean(own**2) + 1e-300) for own in scaled.T])
-    return float(np.sqrt(max(ENOUGH_EPISODES * lasting.mean(), 1)))
+    lasting = np.mean([standard_error(own, about=0) ** 2 / (np.mean(own**2) + 1e-300) for own in scaled.T])
+    spread = np.exp(np.log(variances.mean(0) / ((errors**2).mean(0) + 1e-300)).mean() / 2)
+    doubt = min(np.sqrt(ENOUGH_EPISODES * lasting), MOST_SPREAD / spread)
+    return replace(widening, widths=widening.widths * max(doubt, 1))
 
 
 def _record(trial: Trial, share: float) -> Candidate:

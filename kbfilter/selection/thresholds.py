@@ -20,7 +20,8 @@ DOUBLING_PRICES = (0.01, 0.04)
 held-out gain does not carry over to new runs."""
 
 AFFORDABLE = 400.0
-"""On other data no member is exact, and atoms beyond what so many microseconds a row pay for add nothing to the mix."""
+"""On other data no member is exact, and atoms beyond what so many microseconds a row pay for add nothing to the mix.
+Particles are not tried where the fewest that are of use cost twice this."""
 
 MOST_MEMBERS = 4
 """A fifth member has never gained its price."""
@@ -46,7 +47,7 @@ FRESH_ERROR = 0.2
 FINEST_DETAIL = 0.1
 """In weighing members, a density narrower than this share of the best mean's error earns nothing more."""
 
-HEDGE_EPISODES = 8
+HEDGE_EPISODES = 4
 """New runs bring new trouble, so the mix acts as if this many more episodes had favoured wider densities."""
 
 MOST_EPISODES = 24
@@ -57,6 +58,9 @@ GOOD_COVERAGE, HEDGED_COVERAGE = (0.885, 0.935), (0.9, 0.935)
 
 ENOUGH_EPISODES = 64
 """Where held-out errors amount to fewer independent ones, widths grow by the root of the shortfall."""
+
+MOST_SPREAD = 1.7
+"""They stop growing where the sd is this many times the held-out error, as it is to stay within a factor of two."""
 
 MISFIT_MARGINS = (4.0, 0.5)
 """The held-out spreads of misfit that pass before densities widen: on Markov data, where it is nearly always chance,

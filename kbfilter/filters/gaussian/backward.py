@@ -64,7 +64,7 @@ class Link:
         means = self.before.points.T[chosen] + (white @ self.gains.mT)[chosen, points]
         assert self.before.covariances is not None
         left = self.before.covariances - self.gains @ self.gains.mT
-        return scatter(means, np.r_[self.before.covariances, left], chosen + follows * len(left), rng)
+        return scatter(means, np.concatenate([self.before.covariances, left]), chosen + follows * len(left), rng)
 
 
 def choose(shares: Array, rng: np.random.Generator | None) -> Array:

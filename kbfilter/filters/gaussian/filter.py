@@ -207,7 +207,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
     def _link(self, before: GaussianAtoms, control: Array, elapsed: float) -> Link:
         atoms, (_, means, covariances), with_velocity = self._advance(before, control, elapsed)
         before = self._belief(atoms, 0)
-        kept, gains = self._carried(elapsed)
+        kept, gains = self._whole_step if elapsed == 1 else self._carried(elapsed)
         cross = kept[:, None] * before.covariances
         cross[:, : len(gains)] += gains[:, None] * with_velocity[:, np.arange(len(gains)) % self.space.size]
         return Link.of(before, means, covariances, cross, self._angles)

@@ -109,9 +109,9 @@ class Lattice:
 
     def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         if before.points is self.atoms and predicted.points is self.atoms:
-            return np.asarray(
-                before.weights * ((later / (predicted.weights + 1e-30)) @ self._matrix(control, elapsed)[:, :-1].T)
-            )
+            used = slice(len(before.weights)) if later.ndim == 1 else np.nonzero(later.any(0))[0]  # paths use few atoms
+            ratios = later[..., used] / (predicted.weights[used] + 1e-30)
+            return np.asarray(before.weights * (ratios @ self._matrix(control, elapsed)[:, used].T))
         if isinstance(predicted, Landed):
             predicted = predicted.particles
             later = self._taken_off(predicted, later)

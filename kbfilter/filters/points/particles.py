@@ -89,7 +89,7 @@ class Particles:
             # The user's prior says nothing about memory, which comes from the training states.
             chosen = systematic_indices(prior.weights, self._settled)
             points[: len(prior.points), : self._settled] = prior.points[:, chosen]
-        return Belief(points, self._with_restarts(np.ones(self._settled, np.float32), self.restart), self.kernel)
+        return Belief(points, _shared(np.ones(self._settled), self.restart, self.count), self.kernel)
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
         doubt = 0.0 if isinstance(belief, Pinned) else float(belief.weights[self._settled :].sum())
@@ -100,15 +100,12 @@ class Particles:
         key, settled, size = row_key(self.seed, row), self._settled, self.space.size
         offset = (key >> 16 & 0xFFFF) / 0x10000
         parents, chosen, weights = _parents(plain(belief.points, np.float32), belief.weights, settled, offset)
-        points = np.empty((len(belief.points), self.count), np.float32)
-        points[:, :settled], importance = self.motion.move(chosen, control, elapsed, key)
+        moved, importance = self.motion.move(chosen, control, elapsed, key)
         first = row * (self.count - settled) % self.usual_states.shape[1]
-        points[:, settled:] = self._restarts[:, first : first + self.count - settled]
+        points = _with_others(plain(moved, np.float32), self._restarts, first, self.count)
         if not self.space.is_flat:
             points[:size] = self.space.fold(points[:size].T, self._stops).T
-        # Motion that diverges through a long gap must not overflow.
-        np.minimum(np.maximum(points, -FAR, out=points), FAR, out=points)
-        return Offspring(points, self._with_restarts(weights * importance, restart), self.kernel, parents=parents)
+        return Offspring(points, _shared(weights * importance, restart, self.count), self.kernel, parents=parents)
 
     def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         """Kernel Bayes' rule backwards: an atom hands its weight to the parents of the atoms around it.
@@ -116,17 +113,13 @@ class Particles:
         It needs no transition density, so it serves simulators and states with memory too.
         """
         assert isinstance(predicted, Offspring)
-        settled, shares = self._settled, np.atleast_2d(later)
+        shares = np.atleast_2d(later)
         if later.ndim == 1 and np.count_nonzero(later) > BACKWARD_ATOMS:
             shares = np.bincount(systematic_indices(later, BACKWARD_ATOMS), minlength=self.count)[None]
         handed = np.zeros(shares.shape, np.float32)
         for chosen, near in self._nearness(predicted.points, np.flatnonzero(shares.any(0))):
-            handed += (shares[:, chosen] / near.dot(predicted.weights)).astype(np.float32) @ near
-        handed *= predicted.weights
-        cells = predicted.parents + self.count * np.arange(len(shares))[:, None]
-        earlier = np.bincount(cells.ravel(), handed[:, :settled].ravel(), handed.size).reshape(handed.shape)
-        earlier += handed[:, settled:].sum(1, keepdims=True) * before.weights
-        return earlier.reshape(later.shape)
+            _gather(plain(shares[:, chosen] / near.dot(predicted.weights), np.float32), plain(near, np.float32), handed)
+        return _inherited(handed, predicted.weights, predicted.parents, before.weights).reshape(later.shape)
 
     def _nearness(self, points: Array, chosen: Array) -> Iterator[tuple[Array, Array]]:
         """A kernel (chosen, atom) a little narrower than one step's noise, in pieces that fit the cache."""
@@ -139,7 +132,7 @@ class Particles:
         partners = np.ascontiguousarray(table[:, chosen][[*range(len(scaled)), -1, -2]].T)
         for some in blocks(len(chosen), self.count, cells=100_000):
             exponents = partners[some] @ table
-            yield chosen[some], np.exp(exponents.clip(-40, 0, out=exponents), out=exponents)
+            yield chosen[some], np.exp(np.clip(exponents, -40, 0, out=exponents), out=exponents)
 
     @cached_property
     def _backward_kernel(self) -> tuple[Array, Array]:
@@ -152,12 +145,6 @@ class Particles:
         is_kept = self.folds != fold if self.folds is not None and np.ptp(self.folds) else slice(None)
         return replace(self, motion=self.motion.without(fold), usual_states=self.usual_states[:, is_kept], folds=None)
 
-    def _with_restarts(self, settled: Array, restart: float) -> Array:
-        weights = np.empty(self.count, np.float32)
-        np.multiply(settled, (1 - restart) / settled.sum(), out=weights[: self._settled])
-        weights[self._settled :] = restart / (self.count - self._settled)
-        return weights
-
     @cached_property
     def _stops(self) -> tuple[Array, Array]:
         return self.space.stops(self.usual_states[: self.space.size].T)
@@ -169,7 +156,7 @@ class Particles:
     @cached_property
     def _restarts(self) -> Array:
         examples = self.usual_states.shape[1]
-        return np.asarray(self.usual_states.take(np.arange(examples + self.count) % examples, 1))
+        return plain(self.usual_states.take(np.arange(examples + self.count) % examples, 1), np.float32)
 
 
 @compiled
@@ -204,3 +191,51 @@ def _parents(points: Array, weights: Array, count: int, offset: float) -> tuple[
         for n in range(count):
             chosen[i, n] = points[i, parents[n]]
     return parents[:count], chosen, left
+
+
+@compiled
+def _with_others(moved: Array, restarts: Array, first: int, count: int) -> Array:
+    """Filled up to `count` atoms, with the `restarts` from `first` on."""
+    points, far = np.empty((len(moved), count), np.float32), np.float32(FAR)
+    for i in range(len(moved)):
+        for n in range(moved.shape[1]):
+            points[i, n] = min(max(moved[i, n], -far), far)  # motion that diverges through a long gap must not overflow
+        for n in range(count - moved.shape[1]):
+            points[i, moved.shape[1] + n] = restarts[i, first + n]
+    return points
+
+
+@compiled
+def _shared(settled: Array, restart: float, count: int) -> Array:
+    """The weights of `count` atoms, of which the restarts come last and share so much."""
+    weights, total = np.full(count, restart / (count - len(settled)), np.float32), 0.0
+    for n in range(len(settled)):
+        total += settled[n]
+    for n in range(len(settled)):
+        weights[n] = settled[n] * (1 - restart) / total
+    return weights
+
+
+@compiled
+def _gather(shares: Array, near: Array, handed: Array) -> None:
+    """`handed` += `shares` @ `near`, where most shares are 0."""
+    for k in range(len(shares)):
+        for j in range(len(near)):
+            share = shares[k, j]
+            for n in range(near.shape[1] if share else 0):
+                handed[k, n] += share * near[j, n]
+
+
+@compiled
+def _inherited(handed: Array, weights: Array, parents: Array, before: Array) -> Array:
+    """Pass what each atom was `handed` (path, atom) to its parent. A restart has none, and passes it to all."""
+    earlier = np.empty((len(handed), len(before)), np.float32)
+    for k in range(len(handed)):
+        restarted = np.float32(0)
+        for n in range(len(parents), len(weights)):
+            restarted += handed[k, n] * weights[n]
+        for n in range(len(before)):
+            earlier[k, n] = restarted * before[n]
+        for n in range(len(parents)):
+            earlier[k, np.uint32(parents[n])] += handed[k, n] * weights[n]
+    return earlier

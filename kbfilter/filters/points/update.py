@@ -44,7 +44,7 @@ class DensityUpdate:
         if self.atoms is None:
             return [(row, None) for row in observations]
         count = self.atoms.shape[1]
-        parts = blocks(len(observations), count * observations.shape[1], cells=100_000)
+        parts = blocks(len(observations), count * observations.shape[1], cells=400_000)
         ahead = (row for part in parts for row in self._likelihoods(self._responses, observations[part], count))
         return list(zip(observations, ahead, strict=True))
 

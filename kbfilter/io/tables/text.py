@@ -7,11 +7,13 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 import charset_normalizer
 import clevercsv
 import numpy as np
 import pandas as pd
+from packaging.version import Version
 
 from kbfilter.core.errors import InputError
 from kbfilter.data.columns import spelling_free
@@ -20,6 +22,8 @@ from kbfilter.io.tables.header import MARK, find_header
 from kbfilter.io.tables.sheet import Notation, Sheet
 
 SAMPLE_LINES = 400
+# From pandas 3.1 on, floats are read exactly without asking, and asking is deprecated.
+EXACT_FLOATS: dict[str, Any] = {} if Version(pd.__version__) >= Version("3.1") else {"float_precision": "round_trip"}
 LONE = "\x1f"  # separates nothing
 COMMENT = re.compile(MARK.pattern + r"(?:(?<= )[^\W\d]|\D*$)")
 
@@ -78,7 +82,7 @@ class TextReader:
             keep_default_na=False,
             na_values=[""],
             decimal="," if (self.notation.decimal or self.notation.found[None]) == "," != mark else ".",
-            float_precision="round_trip",
+            **EXACT_FLOATS,
         ).pipe(lambda table: table.set_axis(np.array(numbers)[: len(table)]))
         swallowed = rf"\n.*{re.escape(mark)}\s*\d"
         for _, column in cells.items() if len(cells) < len(numbers) else ():  # some cell runs over several lines

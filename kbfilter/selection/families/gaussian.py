@@ -64,7 +64,8 @@ class GaussianFamily(Family[GaussianSpec]):
         )
         specs = [first, replace(first, memory=parts.memory)] if hidden else [first]
         if parts.tests.errors_persist:  # with no hidden state to soak it up, a lasting burst of error stays an outlier
-            specs.append(replace(first, hidden=False, motion_noise=1.0, power=settings.power or POWERS[3]))
+            plain = replace(first, hidden=False, power=settings.power or POWERS[3])
+            specs += [plain, replace(plain, motion_noise=1.0)]
         return list(dict.fromkeys(map(self._affordable, specs)))
 
     def _affordable(self, spec: GaussianSpec) -> GaussianSpec:

@@ -80,14 +80,16 @@ class PointFamily(Family[PointSpec]):
             specs.append(PointSpec(atoms, bool(self.lattice), power=self.settings.power or 1.0))
         if self.settings.memory or parts.tests.any:
             specs.append(PointSpec(self._count(parts.memory), memory=parts.memory, power=parts.power))
-        return list(dict.fromkeys(specs))
+        return [spec for spec in dict.fromkeys(specs) if spec.atoms]
 
     def _count(self, memory: Memory) -> int:
+        """How many particles to try, or 0 if they are too dear."""
         parts, counts = self.parts, COUNTS[self.examples.space.size <= 2 :]
         if self.settings.atoms or self.settings.rule != "auto" or not (parts.is_learned and parts.tests.any):
             return self.settings.atoms or counts[0]
         each = PARTICLE_COST + parts.motion(memory).cost + DensityUpdate(parts.sensor(memory)).cost
-        return next((count for count in counts if count * each <= AFFORDABLE), counts[-1])
+        fewest = counts[-1] * (counts[-1] * each <= 2 * AFFORDABLE)
+        return next((count for count in counts if count * each <= AFFORDABLE), fewest)
 
     def build(self, spec: PointSpec) -> Filter[Any]:
         parts, space = self.parts, self.examples.space
