@@ -17,7 +17,7 @@ from kbfilter.core.tags import stored
 from kbfilter.filters.monitor import OUTLIER, Monitor
 
 RATE = 0.02
-KEENNESS, MOST_CONTRAST = 0.25, 4.0  # a log share moves by the first for each held-out spread, up to so many spreads
+KEENNESS, MOST_CONTRAST = 0.5, 2.0  # a log share moves by the first for each held-out spread, up to so many spreads
 INFLATION, MOST_INFLATION = 2.0, 2.5  # the widths grow by the first for each nat per channel
 
 

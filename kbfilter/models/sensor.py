@@ -66,15 +66,18 @@ class SensorBank:
     size: int  # channels in all
 
     @classmethod
-    def fit(cls, examples: Examples) -> "SensorBank":
+    def fit(cls, examples: Examples, like: "SensorBank | None" = None) -> "SensorBank":
+        """A bank to be `like` has settled which whole numbers are counts, which takes a fit of each kind."""
         pairs = examples.pairs(examples.rows.observations)
-        useful = useful_channels(pairs.observations)
-        counts, angles = useful[examples.counts[useful]], examples.observation_angles
+        useful, angles = useful_channels(pairs.observations), examples.observation_angles
+        counts = useful[examples.counts[useful]]
+        if like:
+            counts = counts[np.isin(counts, [part.channels for part in like.parts if isinstance(part, CountSensor)])]
         parts: list[Sensor] = []
         reader = None
         if len(counts):
             counter, excess = CountSensor.fit(pairs, counts)
-            if len(unsure := counts[may_be_rounded(pairs.observations[counts], excess)]):
+            if not like and len(unsure := counts[may_be_rounded(pairs.observations[counts], excess)]):
                 channels = np.union1d(np.setdiff1d(useful, counts), unsure)
                 reader = ReadingSensor.fit(pairs, channels, angles[channels])
                 counts = np.setdiff1d(counts, unsure[better_as_readings(pairs, unsure, counter, reader)])

@@ -72,7 +72,8 @@ class Parts:
 
     def sensor(self, memory: Memory = NO_MEMORY) -> SensorBank:
         if memory not in self._sensors:
-            self._sensors[memory] = self.settings.sensor or SensorBank.fit(self.widened(memory))
+            plain = None if memory == NO_MEMORY else self.sensor()
+            self._sensors[memory] = self.settings.sensor or SensorBank.fit(self.widened(memory), plain)
         return self._sensors[memory]
 
     def _stable_motion(self, memory: Memory) -> LearnedMotion:

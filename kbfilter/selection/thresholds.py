@@ -38,10 +38,10 @@ LEAST_SHARE = 4e-3
 STANDBY = 1e-4
 """The share of a lead that earned none, and is kept to forecast and to report the likelihood."""
 
-ERROR_WEIGHT = 2.0
+ERROR_WEIGHT = 0.75
 """On other data, a mean whose squared error is 1% less is worth this many hundredths of a nat."""
 
-FRESH_ERROR = 0.2
+FRESH_ERROR = 0.5
 """Each member is taken to make this much more squared error on a new run, in a way of its own. It favours averages."""
 
 FINEST_DETAIL = 0.1

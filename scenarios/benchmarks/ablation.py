@@ -6,7 +6,9 @@ A measured problem is scored on the last third of its training file, so that its
 """
 
 import argparse
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,8 +16,19 @@ import numpy as np
 import problems
 
 import kbfilter as kb
+from kbfilter.filters.adaptation import Adaptation
 from kbfilter.selection.families import FAMILIES
+from kbfilter.selection.families.points import PointFamily, PointSpec
 from kbfilter.simulators import Track
+
+
+def _without_whitening(family: PointFamily, spec: PointSpec, usual: Callable = PointFamily.neighbours) -> list:
+    return [None if near and near.whitened else near for near in usual(family, spec)]
+
+
+def _adapting(usual: Callable = Adaptation.fit, **changes: float) -> Callable:
+    return lambda *given: (fitted := usual(*given)) and replace(fitted, **changes)
+
 
 SWITCHES = {
     family.__name__.removesuffix("Family").lower(): patch.object(family, "starts", lambda _: []) for family in FAMILIES
@@ -30,6 +43,11 @@ SWITCHES = {
     "invariants": patch("kbfilter.models.invariants.MOST_COORDINATES", 0),
     "splitting": patch("kbfilter.filters.gaussian.filter.SPLIT_ROUNDS", 0),
     "memory": patch("kbfilter.selection.parts.MEMORIES", ((),)),
+    "whitening": patch("kbfilter.selection.families.points.PointFamily.neighbours", _without_whitening),
+    "reweighting": patch("kbfilter.filters.adaptation.Adaptation.fit", _adapting(contrast=np.inf)),
+    "inflation": patch("kbfilter.filters.adaptation.Adaptation.fit", _adapting(slack=np.inf)),
+    "few-episodes": patch("kbfilter.selection.mixing.ENOUGH_EPISODES", 0),
+    "network": patch("kbfilter.selection.families.decoder.DecoderFamily.finished", lambda _, spec: spec),
     "relocation": patch("kbfilter.filters.points.relocation.Locator.fit", lambda *_: None),
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
@@ -77,6 +78,7 @@ def recurrent(train: list[Track], members: int = 3, width: int = 64, components:
     from torch import nn
 
     states, readings, _ = (np.concatenate(part) for part in zip(*map(arrays, train), strict=True))
+    states = pd.DataFrame(states).ffill().bfill().to_numpy()
     size, usual, gappy = states.shape[1], np.nanmean(readings, 0), np.isnan(readings).any(0)
 
     def inputs(track: Track) -> np.ndarray:

@@ -186,6 +186,26 @@ def test_standard_input_needs_no_time_column(run, folder, dropped, monkeypatch):
     np.testing.assert_allclose(live[["time", "mean_x_level"]], whole[["time", "mean_x_level"]], atol=1e-5)
 
 
+@pytest.mark.parametrize("spoiled", ["nothing", "a gap", "a late stamp", "a word", "an early time"])
+def test_waiting_rows_get_the_answers_that_they_would_one_by_one(run, folder, spoiled, monkeypatch):
+    table = pd.read_csv("test.csv").iloc[85:140].astype(object)
+    reading = next(name for name in table if name.startswith("y_"))
+    if spoiled == "a gap":
+        table = table.drop(index=[110, 111])
+    elif spoiled != "nothing":
+        column, cell = {"a late stamp": ("time", 110.6), "a word": (reading, "oops"), "an early time": ("time", 3)}[
+            spoiled
+        ]
+        table.loc[110, column] = cell
+    text, outcomes = table.to_csv(index=False), []
+    for source in (io.StringIO(text), io.TextIOWrapper(io.BytesIO(text.encode()))):  # the first gives a line at a time
+        monkeypatch.setattr(sys, "stdin", source)
+        outcomes.append(run("filter model.nc -", 2 * (spoiled in ("a word", "an early time"))))
+    singly, together = (pd.read_csv(io.StringIO(outcome.out)) for outcome in outcomes)
+    pd.testing.assert_frame_equal(singly, together, rtol=1e-3, atol=1e-4)
+    assert outcomes[0].err == outcomes[1].err
+
+
 def test_workers_change_nothing(run):
     run("filter model.nc test.csv -o alone.nc")
     run("filter model.nc test.csv -o shared.nc --workers 2")

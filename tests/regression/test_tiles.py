@@ -1,6 +1,8 @@
 import numpy as np
 
+from kbfilter.regression.products import Units
 from kbfilter.regression.tiles import Tiles, Tiling
+from kbfilter.regression.trend import fit_trend
 
 FLAT = np.zeros(2, bool)
 
@@ -33,3 +35,14 @@ def test_tiles_carry_an_angle_across_its_seam():
 def test_a_function_too_fine_for_its_noise_gets_no_tiles():
     points = np.random.default_rng(0).uniform(-2, 2, (2, 500))
     assert Tiling.coarsest(ripples, points, np.ones(2), np.full(2, 1e-3), FLAT) is None
+
+
+def test_a_learned_trend_reads_nearly_the_same_from_its_tiles():
+    rng = np.random.default_rng(0)
+    inputs = rng.uniform(-2, 2, (2, 1200))
+    targets = ripples(inputs)[0] + 0.1 * rng.normal(size=(2, 1200))
+    trend = fit_trend(inputs, FLAT, np.arange(1200) % 4, targets, FLAT, units=Units.unknown(2, 2))[0]
+    points = rng.uniform(-3, 3, (2, 2000)).astype(np.float32)
+    (centre, spread), (exact_centre, exact_spread) = trend.tiled(np.ones(2))(points), trend(points)
+    assert 0 < np.sqrt((((centre - exact_centre) / exact_spread) ** 2).mean()) < 0.05
+    assert np.median(abs(np.log(spread / exact_spread))) < 0.02
