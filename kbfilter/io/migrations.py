@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import block_diag
 
+import kbfilter.filters.retired  # noqa: F401
 from kbfilter.core.arrays import Array
 from kbfilter.io.objects import Node, rewritten
 from kbfilter.models.hidden import factored

@@ -9,7 +9,7 @@ import numpy as np
 from kbfilter.core.arrays import Array, blocks
 from kbfilter.core.tags import stored
 from kbfilter.models.counts import CountSensor
-from kbfilter.models.examples import Examples, Pairs
+from kbfilter.models.examples import Examples
 from kbfilter.models.readings import ReadingSensor
 from kbfilter.models.saturation import SaturatingSensor, piled_ends
 from kbfilter.models.whole_numbers import better_as_readings, may_be_rounded
@@ -91,12 +91,6 @@ class SensorBank:
             else:
                 parts.append(ReadingSensor.fit(pairs, readings, angles[readings]))
         return cls(tuple(parts), len(pairs.observations))
-
-    def doubled(self, pairs: Pairs) -> "SensorBank":
-        """Add a sensor for the second half of the channels of `pairs`."""
-        channels = self.size + useful_channels(pairs.observations[self.size :])
-        added = ReadingSensor.fit(pairs, channels, np.zeros(len(channels), bool))
-        return SensorBank((*self.parts, added), 2 * self.size)
 
     @property
     def cost(self) -> float:

@@ -51,7 +51,7 @@ class Parts:
     def memory(self) -> Memory:
         """The user's, or else what the residuals call for, with the rates that predict held-out moves best."""
         tests, rates = self.tests, self.settings.memory
-        if rates is None and self.is_learned and (tests.velocity_matters or tests.persistence.any()):
+        if rates is None and self.is_learned and (tests.velocity_matters or tests.one_reading_persists):
             rates = max(MEMORIES, key=lambda rates: self._motion_score(rates))
         return Memory(rates or (), tests.controls_reach_sensor and self.is_learned)
 

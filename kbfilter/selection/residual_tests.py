@@ -19,15 +19,14 @@ class ResidualTests:
     velocity_matters: bool  # to the motion or to the sensor
     controls_reach_sensor: bool
     errors_persist: bool
-    persistence: Array  # (channel,) each reading's error's correlation with the last, where it is clear
+    one_reading_persists: bool  # clearly and by itself, so that the recent states show in it
 
     @classmethod
     def run(cls, examples: Examples, motion: Motion, sensor: SensorBank) -> "ResidualTests":
         later = examples.arrivals[1:][np.diff(examples.arrivals) == 1]
         later = later[evenly(len(later), MOST_ROWS)]
-        channels = len(examples.counts)
         if len(later) < 30:
-            return cls(False, False, False, np.zeros(channels))
+            return cls(False, False, False, False)
         errors, errors_before = (_sensor_errors(examples, sensor, rows) for rows in (later, later - 1))
         by_velocity = _explained(errors, examples.velocities[later]).sum()
         if isinstance(motion, LearnedMotion):
@@ -39,12 +38,10 @@ class ResidualTests:
         own = [
             _explained(now[:, None], before[:, None])[0] for now, before in zip(errors.T, errors_before.T, strict=True)
         ]
-        products = np.nan_to_num(_ranked(errors) * _ranked(errors_before))
-        correlation = products.sum(0) / np.maximum((products != 0).sum(0), 1)
         is_clear = (np.array(own) > WORTHWHILE) & ~examples.counts & ~examples.observation_angles
         by_controls = _explained(errors, examples.rows.controls[later]).sum()
         velocity, controls, persist = (bool(gain > WORTHWHILE) for gain in (by_velocity, by_controls, sum(own)))
-        return cls(velocity, controls, persist, correlation * is_clear)
+        return cls(velocity, controls, persist, bool(is_clear.any()))
 
     @property
     def any(self) -> bool:

@@ -10,7 +10,7 @@ from kbfilter.recovery.estimate import AS_IS, WIDTHS
 from kbfilter.selection import thresholds
 
 STRETCHES = 20
-HEDGE = np.array([0, 0, 1, 1, 1, 0.4, 0])  # over the variants; only evidence of getting lost earns the broad one a share
+HEDGE = np.array([0, 0, 1, 1, 1, 0.4, 0])  # over the variants; only getting lost earns the broad one a share
 
 
 class Evidence(NamedTuple):

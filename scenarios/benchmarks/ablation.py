@@ -18,12 +18,7 @@ import problems
 import kbfilter as kb
 from kbfilter.filters.adaptation import Adaptation
 from kbfilter.selection.families import FAMILIES
-from kbfilter.selection.families.points import PointFamily, PointSpec
 from kbfilter.simulators import Track
-
-
-def _without_whitening(family: PointFamily, spec: PointSpec, usual: Callable = PointFamily.neighbours) -> list:
-    return [None if near and near.whitened else near for near in usual(family, spec)]
 
 
 def _adapting(usual: Callable = Adaptation.fit, **changes: float) -> Callable:
@@ -43,7 +38,6 @@ SWITCHES = {
     "invariants": patch("kbfilter.models.invariants.MOST_COORDINATES", 0),
     "splitting": patch("kbfilter.filters.gaussian.filter.SPLIT_ROUNDS", 0),
     "memory": patch("kbfilter.selection.parts.MEMORIES", ((),)),
-    "whitening": patch("kbfilter.selection.families.points.PointFamily.neighbours", _without_whitening),
     "reweighting": patch("kbfilter.filters.adaptation.Adaptation.fit", _adapting(contrast=np.inf)),
     "inflation": patch("kbfilter.filters.adaptation.Adaptation.fit", _adapting(slack=np.inf)),
     "few-episodes": patch("kbfilter.selection.mixing.ENOUGH_EPISODES", 0),

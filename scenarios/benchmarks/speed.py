@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import peers
 import problems
 import rivals
@@ -106,9 +107,15 @@ def live() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         case.model.save(path := Path(folder, "model.nc"))
         command = [sys.executable, "-m", "kbfilter", "filter", path, "-"]
-        tables = (case.test.observations[:rows].to_csv(index=False) for rows in (1, 501))
+        tables = (pd.concat([case.test.observations] * 4)[:rows].to_csv(index=False) for rows in (1, 5001))
         one, many = (seconds(lambda: subprocess.check_output(command, input=table, text=True), 1) for table in tables)  # noqa: B023
-    yield versus("a row through standard input / 1 ms", (many - one) / 500, 1e-3, 1)
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as child:
+            header, first, *lines = case.test.observations[:200].to_csv(index=False).splitlines(keepends=True)
+            child.stdin.write(header + first)
+            child.stdout.readline(), child.stdout.readline()
+            waits = [seconds(lambda: (child.stdin.write(line), child.stdout.readline()), 1) for line in lines]  # noqa: B023
+    yield versus("a row through standard input, of many that wait / 1 ms", (many - one) / 5000, 1e-3, 1)
+    yield versus("a lone row through standard input / 1 ms", np.median(waits), 1e-3, 1)
 
 
 def calls() -> Iterator[Row]:

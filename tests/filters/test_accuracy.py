@@ -129,7 +129,7 @@ def test_persistent_errors_do_not_make_it_overconfident():
     assert coverage(kb.KernelBayesFilter(rng=0).fit(*run(0)).filter(readings), states) > 0.82
 
 
-def test_particles_whiten_errors_that_persist():
+def test_a_slow_error_is_tracked_as_a_hidden_state():
     """The state is quick and the error slow, so differences of readings say far more than the readings do."""
 
     def run(seed):
@@ -137,8 +137,8 @@ def test_particles_whiten_errors_that_persist():
         states = signal.lfilter([1], [1, -0.5], rng.normal(size=1000))
         return states, states + signal.lfilter([0.4], [1, -0.97], rng.normal(size=1000))
 
-    model, (states, readings) = kb.KernelBayesFilter("residual", atoms=256, rng=0).fit(*run(0)), run(1)
-    assert "whitened" in model.candidates_["share"].idxmax()
+    model, (states, readings) = kb.KernelBayesFilter(rng=0).fit(*run(0)), run(1)
+    assert "hidden errors" in model.candidates_["share"].idxmax()
     assert rmse(model.filter(readings).mean(), states) < 0.8  # 0.94 for a filter that takes the error as white
 
 

@@ -15,7 +15,7 @@ from kbfilter.data.batches import read_batch
 from kbfilter.data.training import Declared, read_training
 from kbfilter.embeddings.belief import Rows
 from kbfilter.filters.health.screen import Screen
-from kbfilter.filters.points.whitening import whiten
+from kbfilter.filters.retired.whitening import whiten
 from kbfilter.models.readings import ReadingSensor
 from kbfilter.models.sensor import SensorBank
 

@@ -11,7 +11,7 @@ from scipy import signal, stats
 
 import kbfilter as kb
 from kbfilter.core.arrays import systematic_indices
-from kbfilter.models.history import running_average
+from kbfilter.filters.retired.history import running_average
 
 
 @pytest.mark.parametrize("case", ["known", "unknown", "larger than in training"])

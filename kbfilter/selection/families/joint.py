@@ -18,7 +18,6 @@ from kbfilter.selection.families.gaussian import GaussianFamily
 from kbfilter.selection.families.points import PointFamily
 from kbfilter.selection.family import Family, Spec
 from kbfilter.selection.parts import NO_MEMORY, Memory, Parts
-from kbfilter.selection.residual_tests import ResidualTests
 from kbfilter.selection.thresholds import JOINT_MARGINS
 
 
@@ -28,12 +27,6 @@ class JointParts(Parts):
     def __init__(self, shared: Parts, joint: list[JointSensor]) -> None:
         super().__init__(shared.examples, shared.settings)
         self.shared, self.joint = shared, joint
-
-    @cached_property
-    def tests(self) -> ResidualTests:
-        """Whitening would read these channels through their means again, so it is never called for."""
-        tests = ResidualTests.run(self.examples, self.motion(), self.sensor())
-        return replace(tests, persistence=0 * tests.persistence)
 
     def widened(self, memory: Memory) -> Examples:
         return self.shared.widened(memory)

@@ -11,9 +11,8 @@ from kbfilter.filters.points.lattice import Lattice
 from kbfilter.filters.points.particles import PARTICLE_COST, Particles
 from kbfilter.filters.points.relocation import Locator, Relocating
 from kbfilter.filters.points.update import DensityUpdate
-from kbfilter.filters.points.whitening import Whitened, whiten
 from kbfilter.filters.protocol import Filter
-from kbfilter.filters.weighted import Transition, Update, WeightedFilter
+from kbfilter.filters.weighted import Transition, WeightedFilter
 from kbfilter.models.motion import LearnedMotion, Moves
 from kbfilter.models.sensor import SensorBank
 from kbfilter.selection.family import Family, beside
@@ -58,11 +57,9 @@ class PointSpec:
     on_lattice: bool = False
     memory: Memory = NO_MEMORY
     power: float = 1.0
-    whitened: bool = False
 
     def __str__(self) -> str:
         atoms = f"lattice of {self.atoms}" if self.on_lattice else f"{self.atoms} particles"
-        atoms += ", whitened" * self.whitened
         return f"residual, {atoms}{self.memory}" + f", power {self.power:g}" * (self.power != 1)
 
 
@@ -92,28 +89,13 @@ class PointFamily(Family[PointSpec]):
         return next((count for count in counts if count * each <= AFFORDABLE), fewest)
 
     def build(self, spec: PointSpec) -> Filter[Any]:
-        parts, space = self.parts, self.examples.space
-        sensor, examples = parts.sensor(spec.memory), parts.widened(spec.memory)
-        if self.lattice and spec.on_lattice:
-            return self._relocating(self.lattice, DensityUpdate(sensor, spec.power, self.lattice.atoms), spec)
-        atoms = particles(parts, spec.atoms, spec.memory)
-        if spec.whitened:
-            sensor = sensor.doubled(examples.pairs(whiten(examples.rows, parts.tests.persistence).observations))
-        update = DensityUpdate(sensor, spec.power)
-        if spec.whitened:
-            return Whitened(WeightedFilter(atoms, update, space), parts.tests.persistence)
-        return self._relocating(atoms, update, spec)
-
-    def _relocating(self, atoms: Transition[Belief], update: Update[Belief], spec: PointSpec) -> Filter[Any]:
-        locator, space = (
-            Locator.fit(self.parts.widened(spec.memory), self.parts.sensor(spec.memory)),
-            self.examples.space,
-        )
+        parts, space, lattice = self.parts, self.examples.space, self.lattice if spec.on_lattice else None
+        sensor = parts.sensor(spec.memory)
+        atoms: Transition[Belief] = lattice or particles(parts, spec.atoms, spec.memory)
+        update = DensityUpdate(sensor, spec.power, lattice.atoms if lattice else None)
+        locator = Locator.fit(parts.widened(spec.memory), sensor)
         return Relocating(atoms, update, space, locator) if locator else WeightedFilter(atoms, update, space)
 
     def neighbours(self, spec: PointSpec) -> list[PointSpec | None]:
-        tests, fixed = self.parts.tests, self.settings.power
-        powers = beside(spec.power, POWERS) if tests.errors_persist and not (fixed or spec.whitened) else [None, None]
-        can_whiten = tests.persistence.any() and self.parts.is_learned and not (spec.whitened or spec.on_lattice)
-        whitened = replace(spec, whitened=True, power=fixed or 1.0) if can_whiten else None
-        return [*(replace(spec, power=power) if power else None for power in powers), whitened]
+        powers = beside(spec.power, POWERS) if self.parts.tests.errors_persist and not self.settings.power else []
+        return [replace(spec, power=power) if power else None for power in powers]
