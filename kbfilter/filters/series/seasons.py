@@ -14,7 +14,6 @@ from scipy.fft import next_fast_len, rfft
 from scipy.linalg import solve_triangular
 from scipy.ndimage import median_filter, uniform_filter1d
 from scipy.optimize import minimize_scalar
-from scipy.signal import lfilter
 
 from kbfilter.core.arrays import Array
 
@@ -154,6 +153,8 @@ def _whiteners(changes: Array, lags: int) -> list[tuple[Array, float]]:
 
 def _surprises(changes: Array, taps: Array, memory: float) -> Array:
     """Started so that the first values have no special weight."""
+    from scipy.signal import lfilter  # slow to import
+
     surprises, fading = lfilter(taps, [1, -memory], changes), memory ** np.arange(len(changes))
     surprises -= (memory > 0) * fading * (fading @ surprises) / (fading @ fading)
     surprises[: len(taps) - 1] = surprises[len(taps) - 1 :].mean()

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
-from scipy.signal import detrend
 from scipy.spatial.distance import cdist
 
 from kbfilter.core.arrays import Array, evenly, scattered, solve_positive
@@ -73,7 +72,8 @@ def _oscillates(structural: StructuralFilter, examples: Examples) -> bool:
     values = examples.states[examples.known[-MOST_ROWS:]]
     if len(structural.periods) or len(values) < 2 * LEAST_ROWS:
         return False
-    values = detrend(values, 0)
+    places = np.arange(len(values))
+    values = values - np.vander(places, 2) @ np.polyfit(places, values, 1)
     correlations = np.array([(values[lag:] * values[:-lag]).sum(0) for lag in range(1, len(values) // 10)])
     correlations /= (values**2).sum(0) + 1e-12
     has_swung = np.minimum.accumulate(correlations) < -SWING
