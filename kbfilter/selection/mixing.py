@@ -20,12 +20,13 @@ from kbfilter.selection.few_rows import widened_for
 from kbfilter.selection.stacking import Evidence, stack, standard_error
 from kbfilter.selection.thresholds import (
     COVERAGE_PRICE,
-    ENOUGH_EPISODES,
+    EPISODES_PER_COORDINATE,
     EXPLORED,
     FEW_BLOCKS,
     GOOD_COVERAGE,
     HEDGED_COVERAGE,
     MISFIT_MARGINS,
+    MOST_DOUBTED,
     MOST_SPREAD,
     STANDBY,
 )
@@ -126,14 +127,16 @@ def _doubting(members: Sequence[Trial], shares: Array, widening: Widening, error
     """Wider, where the held-out `errors` are so slow that they amount to few episodes.
 
     Their size is then known only roughly, and is usually too small: the members were chosen on those very episodes,
-    and errors that last longer than a fold were learned as if they were true.
+    and errors that last longer than a fold were learned as if they were true. A box fails if any coordinate
+    turns out worse, so more coordinates need more episodes.
     """
     covariance = members[0].trials.region.covariance
     variances = widening.apply([trial.mixture for trial in members], shares[None], covariance).variance()
     scaled = (errors / np.sqrt(variances)).clip(-3, 3)
-    lasting = np.mean([standard_error(own, about=0) ** 2 / (np.mean(own**2) + 1e-300) for own in scaled.T])
-    spread = np.exp(np.log(variances.mean(0) / ((errors**2).mean(0) + 1e-300)).mean() / 2)
-    doubt = min(np.sqrt(ENOUGH_EPISODES * lasting), MOST_SPREAD / spread)
+    squares = (scaled**2).mean(0) + 1e-300
+    episodes = 1 / np.mean(np.array([standard_error(own, about=0) ** 2 for own in scaled.T]) / squares + 1e-9)
+    needed = EPISODES_PER_COORDINATE * min(len(squares), MOST_DOUBTED)
+    doubt = min(np.sqrt(needed / episodes), MOST_SPREAD * np.exp(np.log(squares).mean() / 2))
     return replace(widening, widths=widening.widths * max(doubt, 1))
 
 

@@ -56,11 +56,12 @@ MOST_EPISODES = 24
 GOOD_COVERAGE, HEDGED_COVERAGE = (0.885, 0.935), (0.9, 0.935)
 """Of the 90% box on held-out rows. It leans high, as new runs are harder than held-out blocks."""
 
-ENOUGH_EPISODES = 64
-"""Where held-out errors amount to fewer independent ones, widths grow by the root of the shortfall."""
+EPISODES_PER_COORDINATE, MOST_DOUBTED = 32, 6
+"""Where held-out errors amount to fewer independent ones, widths grow by the root of the shortfall. Only so many
+coordinates count, as the worst of more is hardly worse."""
 
-MOST_SPREAD = 1.7
-"""They stop growing where the sd is this many times the held-out error, as it is to stay within a factor of two."""
+MOST_SPREAD = 2.5
+"""The widths stop growing where the sd is this many times a usual held-out error."""
 
 MISFIT_MARGINS = (4.0, 0.5)
 """The held-out spreads of misfit that pass before densities widen: on Markov data, where it is nearly always chance,

@@ -40,7 +40,7 @@ SWITCHES = {
     "memory": patch("kbfilter.selection.parts.MEMORIES", ((),)),
     "reweighting": patch("kbfilter.filters.adaptation.Adaptation.fit", _adapting(contrast=np.inf)),
     "inflation": patch("kbfilter.filters.adaptation.Adaptation.fit", _adapting(slack=np.inf)),
-    "few-episodes": patch("kbfilter.selection.mixing.ENOUGH_EPISODES", 0),
+    "few-episodes": patch("kbfilter.selection.mixing.EPISODES_PER_COORDINATE", 0),
     "network": patch("kbfilter.selection.families.decoder.DecoderFamily.finished", lambda _, spec: spec),
     "relocation": patch("kbfilter.filters.points.relocation.Locator.fit", lambda *_: None),
 }

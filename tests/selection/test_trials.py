@@ -61,12 +61,19 @@ def test_a_long_memory_is_tried_on_whole_runs_with_no_start_but_their_own():
     np.testing.assert_array_equal(ages, trials.sources % 1000)
 
 
-@pytest.mark.parametrize(("persistence", "least", "most"), [(0.0, 0.95, 1.25), (0.99, 1.4, 1.8)])
+@pytest.mark.parametrize(("persistence", "least", "most"), [(0.0, 0.95, 1.25), (0.99, 1.4, 2.0)])
 def test_the_sd_leans_high_only_where_held_out_errors_are_few_and_slow(persistence, least, most):
-    states, pushes = np.random.default_rng(0).normal(size=(2, 2000, 1))
+    class Follower(Believer):
+        def run(self, state, rows):
+            ones, covariances = np.ones(len(rows)), np.tile(NOISES[0] ** 2 * np.eye(2), (len(rows), 1, 1, 1))
+            return Trace(
+                Gaussians(Mixture(ones[:, None], rows.observations[:, None], covariances)), 0 * ones, ones
+            ), None
+
+    states, pushes = np.random.default_rng(0).normal(size=(2, 2000, 2))
     errors = signal.lfilter([1], [1, -persistence], pushes, 0)
     examples = examples_of(states, states + NOISES[0] * errors / errors.std())
     trials = Trials(examples, examples, is_hedged=True)
-    ensemble = mix([trials.run("", Believer(0))], trials)[0]
+    ensemble = mix([trials.run("", Follower(0))], trials)[0]
     spread = np.sqrt(ensemble.run(ensemble.start(), examples.rows)[0].mixture.variance().mean())
     assert least < spread / NOISES[0] < most
