@@ -124,8 +124,9 @@ class Ensemble:
         self, traces: Sequence[Trace], rows: Rows, seen: Screened, progress: Progress
     ) -> tuple[Pending, Progress]:
         """The mix of the members' traces of the rows `seen`; and `progress` with its alarms brought up to date."""
-        is_present, (clouds, each, trusts) = seen.rows.observations == seen.rows.observations, zip(*traces, strict=True)
-        present, log_likelihoods = is_present.sum(1), np.array(each)
+        clouds, own_likelihoods, trusts = zip(*traces, strict=True)
+        is_present, log_likelihoods = seen.rows.observations == seen.rows.observations, np.array(own_likelihoods)
+        present = is_present.sum(1)
         if self.lead.has_density:
             in_units = np.where(present, log_likelihoods[0] - is_present.dot(self.log_scales), np.nan)
         else:

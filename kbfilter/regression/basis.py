@@ -92,27 +92,31 @@ def standardise(inputs: Array, angles: Array, table: Array) -> Array:
     z, sine = np.empty((table.shape[1], inputs.shape[1])), len(inputs)
     for i in range(len(inputs)):
         shift, sharpness = table[SHIFT, i], 1 / table[SCALE, i]
-        for n in range(0 if angles[i] else inputs.shape[1]):
-            z[i, n] = (inputs[i, n] - shift) * sharpness
-        for n in range(inputs.shape[1] if angles[i] else 0):
-            z[i, n] = (math.cos(inputs[i, n]) - shift) * sharpness
-            z[sine, n] = (math.sin(inputs[i, n]) - table[SHIFT, sine]) / table[SCALE, sine]
-        sine += angles[i]
+        if angles[i]:
+            for n in range(inputs.shape[1]):
+                z[i, n] = (math.cos(inputs[i, n]) - shift) * sharpness
+                z[sine, n] = (math.sin(inputs[i, n]) - table[SHIFT, sine]) / table[SCALE, sine]
+            sine += 1
+        else:
+            for n in range(inputs.shape[1]):
+                z[i, n] = (inputs[i, n] - shift) * sharpness
     return z
 
 
 @compiled
 def regress(z: Array, table: Array, centres: Array, coefficients: Array) -> Array:
     """Outputs (output, point) at standardised inputs. Cost: bumps · (inputs + outputs) for each point."""
-    values, has_bumps = np.empty((len(coefficients), z.shape[1])), centres.shape[1] > 0
-    for j in range(0 if has_bumps else len(values)):
-        for n in range(z.shape[1]):
-            values[j, n] = coefficients[j, 0]
-        for i in range(len(z)):
-            slope, low, high = coefficients[j, 1 + i], table[LOW, i], table[HIGH, i]
+    values = np.empty((len(coefficients), z.shape[1]))
+    if not (centres.shape[1] and len(values)):  # a line needs no table of features
+        for j in range(len(values)):
             for n in range(z.shape[1]):
-                values[j, n] += slope * min(max(z[i, n], low), high)
-    for start in range(0, z.shape[1] if has_bumps and len(values) else 0, BLOCK):
+                values[j, n] = coefficients[j, 0]
+            for i in range(len(z)):
+                slope, low, high = coefficients[j, 1 + i], table[LOW, i], table[HIGH, i]
+                for n in range(z.shape[1]):
+                    values[j, n] += slope * min(max(z[i, n], low), high)
+        return values
+    for start in range(0, z.shape[1], BLOCK):
         part = np.dot(coefficients, _features(z, start, min(BLOCK, z.shape[1] - start), table, centres).T)
         for j in range(len(part)):
             own = values[j, start:]

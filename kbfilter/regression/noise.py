@@ -72,10 +72,8 @@ class ChannelNoise:
     def fit(cls, residuals: Array, least: Array) -> "ChannelNoise":
         """`residuals` is (channel, row), NaN where missing; `least` (channel,) bounds each shape's detail."""
         shapes = chain([fit_noise(r[None, np.isfinite(r)], floor) for r, floor in zip(residuals, least, strict=True)])
-        independent = cls(shapes, None)
-        scores = np.array(
-            [np.interp(r, TICKS, own) for r, own in zip(residuals, independent.normal_scores, strict=True)]
-        )
+        tables = cls(shapes, None).normal_scores
+        scores = np.array([np.interp(own, TICKS, table) for own, table in zip(residuals, tables, strict=True)])
         return cls(shapes, _correlation(np.nan_to_num(scores), np.isfinite(residuals)))
 
     @cached_property
@@ -110,9 +108,10 @@ class ChannelNoise:
         """
         is_coupled = self.correlation is not None
         logs, scores = _looked_up(readings, response, angles, self.log_densities, self.normal_scores, is_coupled)
-        for rows in equal_rows(readings == readings) if is_coupled else ():
-            coupling, height = self._copulas.get((readings[rows[0]] == readings[rows[0]]).tobytes(), self._copula)
-            own = scores if len(rows) == len(scores) else scores[rows]
+        for rows in equal_rows(present := readings == readings) if is_coupled else ():
+            channels = np.flatnonzero(present[rows[0]])
+            coupling, height = self._copulas.get(channels.tobytes(), self._copula)
+            own = scores if len(rows) * len(channels) == present.size else scores[rows[:, None], channels]
             logs[rows] += np.einsum("rcn,rcn->rn", own, coupling @ own) + height
         return logs
 
@@ -132,10 +131,10 @@ class ChannelNoise:
             table[channels] = function(self.shapes[channels])
         return table
 
-    def _copula(self, packed_presence: bytes) -> tuple[Array, float]:
+    def _copula(self, packed_channels: bytes) -> tuple[Array, float]:
         assert self.correlation is not None
-        present = np.frombuffer(packed_presence, bool)
-        block = np.where(np.outer(present, present), self.correlation, np.eye(len(present)))
+        channels = np.frombuffer(packed_channels, np.intp)
+        block = self.correlation[np.ix_(channels, channels)]
         coupling = 0.5 * (np.eye(len(block)) - np.linalg.inv(block))
         return coupling.astype(np.float32), -0.5 * float(np.linalg.slogdet(block)[1])
 

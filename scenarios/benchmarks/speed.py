@@ -39,7 +39,7 @@ folders: dict[str, Path] = {}
 
 
 def versus(what: str, ours: float, theirs: float, target: float, note: str = "") -> Row:
-    unit, scale = ("µs", 1e6) if ours < 0.01 else ("s", 1)
+    unit, scale = ("µs", 1e6) if min(ours, theirs) < 0.01 else ("s", 1)
     return (
         what,
         theirs / ours,

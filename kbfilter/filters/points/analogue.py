@@ -28,7 +28,7 @@ CONTROL_WIDTH = 0.5
 MEMORY_WEIGHT = 0.45
 BLUR = 0.004
 FEW_VALUES = 32
-NEGLIGIBLE = 0.01
+NEGLIGIBLE = 0.01  # of what a restart gives an atom
 
 
 @stored("analogues")

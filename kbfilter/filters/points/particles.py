@@ -118,7 +118,9 @@ class Particles:
             shares = np.bincount(systematic_indices(later, BACKWARD_ATOMS), minlength=self.count)[None]
         handed = np.zeros(shares.shape, np.float32)
         for chosen, near in self._nearness(predicted.points, np.flatnonzero(shares.any(0))):
-            _gather(plain(shares[:, chosen] / near.dot(predicted.weights), np.float32), plain(near, np.float32), handed)
+            _add_sparse(
+                plain(shares[:, chosen] / near.dot(predicted.weights), np.float32), plain(near, np.float32), handed
+            )
         return _inherited(handed, predicted.weights, predicted.parents, before.weights).reshape(later.shape)
 
     def _nearness(self, points: Array, chosen: Array) -> Iterator[tuple[Array, Array]]:
@@ -217,7 +219,7 @@ def _shared(settled: Array, restart: float, count: int) -> Array:
 
 
 @compiled
-def _gather(shares: Array, near: Array, handed: Array) -> None:
+def _add_sparse(shares: Array, near: Array, handed: Array) -> None:
     """`handed` += `shares` @ `near`, where most shares are 0."""
     for k in range(len(shares)):
         for j in range(len(near)):
