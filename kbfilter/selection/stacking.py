@@ -107,8 +107,9 @@ def _members(evidence: Evidence) -> tuple[list[int], Array]:
     """
     densities, errors, costs = evidence
     flat = errors.reshape(len(errors), -1)
-    products = flat @ flat.T / flat.shape[1] + 1e-20 * np.eye(len(flat))
-    products += thresholds.FRESH_ERROR * np.diag(products.diagonal())
+    products = flat @ flat.T / flat.shape[1]
+    # The floor is common to all, or averaging would seem to pay among members that make no error.
+    products += thresholds.FRESH_ERROR * np.diag(products.diagonal()) + 1e-20
     # Where states repeat exactly, a member can win any log score by being narrower still, which helps no one.
     finest = thresholds.FINEST_DETAIL * np.sqrt(2 * np.pi * (errors**2).mean(1).min(0) + 1e-20)
     capped = np.minimum(densities, np.exp(min(-np.log(finest).sum(), 600)))
