@@ -1,6 +1,5 @@
 """The one way in which loops are compiled."""
 
-import gc
 import sys
 from collections.abc import Callable
 from time import perf_counter
@@ -50,7 +49,7 @@ class _Notice(event.Listener):
 
     def on_end(self, ended: event.Event) -> None:
         taken = perf_counter() - self.starts.pop()
-        if self.has_spoken or not _is_ours(ended):
+        if self.has_spoken or not str(ended.data["dispatcher"].py_func.__module__).startswith("kbfilter."):
             return
         if self.spent + taken > PATIENCE and sys.stderr and sys.stderr.isatty():
             print("kbfilter: compiling for this machine, which can take half a minute", file=sys.stderr)
@@ -59,25 +58,4 @@ class _Notice(event.Listener):
             self.spent += taken
 
 
-class _Pause(event.Listener):
-    """Holds back the garbage collector while one of our loops compiles, as its sweeps take a fifth of that time."""
-
-    def __init__(self) -> None:
-        self.paused_by: object = None
-
-    def on_start(self, started: event.Event) -> None:
-        if _is_ours(started) and gc.isenabled():
-            self.paused_by = started.data
-            gc.disable()
-
-    def on_end(self, ended: event.Event) -> None:
-        if ended.data is self.paused_by:
-            gc.enable()
-
-
-def _is_ours(compiling: event.Event) -> bool:
-    return str(compiling.data["dispatcher"].py_func.__module__).startswith("kbfilter.")
-
-
-for _listener in (_Notice(), _Pause()):
-    event.register("numba:compile", _listener)  # type: ignore[no-untyped-call]
+event.register("numba:compile", _Notice())  # type: ignore[no-untyped-call]

@@ -65,11 +65,14 @@ class Design:
 
     def normal_equations(self, targets: Array, weights: Array) -> tuple[Array, Array]:
         """Gram matrices and right-hand sides, without each fold in turn and then with every row."""
-        roots = np.sqrt(weights)
-        features = self.features if (weights == 1).all() else self.features * roots
-        grams = np.stack([features[:, part] @ features[:, part].T for part in self.parts])
-        sides = np.stack([features[:, part] @ (targets[:, part] * roots[part]).T for part in self.parts])
-        return _leave_each_out(grams), _leave_each_out(sides)
+        grams, sides = [], []
+        for part in self.parts:
+            rows = part if weights[part].all() else part.start + np.flatnonzero(weights[part])
+            features, roots = self.features[:, rows], np.sqrt(weights[rows])
+            features = features if (roots == 1).all() else features * roots
+            grams.append(features @ features.T)
+            sides.append(features @ (targets[:, rows] * roots).T)
+        return _leave_each_out(np.stack(grams)), _leave_each_out(np.stack(sides))
 
     def predict_held_out(self, coefficients: Array) -> Array:
         size = coefficients.shape[-1]
@@ -93,30 +96,26 @@ class Design:
 
     def _solve_group(self, targets: Array, weights: Array, options: range) -> Solution:
         grams, sides = self.normal_equations(targets, weights)
-        trials = []
-        for option in options:
+        coefficients = np.zeros((len(grams), len(options), *sides.mT.shape[1:]))
+        for place, option in enumerate(options):
             size = self.basis.linear_size if PATH[option, 1] == OFF else len(self.features)
             penalty = self.penalty(PATH[option])[:size, :size]
-            coefficients = np.zeros(sides.mT.shape)
             for k, (gram, side) in enumerate(zip(grams, sides, strict=True)):
-                coefficients[k, :, :size] = solve_positive(gram[:size, :size] + penalty, side[:size]).T
-            trials.append((coefficients, self.predict_held_out(coefficients)))
-        losses = np.stack([(targets - held_out) ** 2 @ weights for _, held_out in trials])
+                coefficients[k, place, :, :size] = solve_positive(gram[:size, :size] + penalty, side[:size]).T
+        held_out = self.predict_held_out(coefficients.reshape(len(grams), -1, len(self.features)))
+        held_out = held_out.reshape(len(options), *targets.shape)
+        squares = (targets - held_out) ** 2 * weights
         # A curve must earn about two nats over a line, and a line one over a constant.
         handicap = 1 + np.minimum(np.array(options), 2)[:, None] * 3 / max(np.count_nonzero(weights), 10)
-        costs = losses * handicap
+        costs = squares.sum(2) * handicap
         if not options[0] and self.basis.limits is not None:
             # Slow errors make chance gains large, so a gain over a constant must also exceed its own standard error.
             cuts = evenly(len(weights), STRETCHES)
-            parts = np.stack([np.add.reduceat((targets - held_out) ** 2 * weights, cuts, 1) for _, held_out in trials])
+            parts = np.add.reduceat(squares, cuts, 2)
             gains = parts[0] - parts
             costs[gains.sum(2) < gains.std(2) * np.sqrt(len(cuts))] = np.inf
-        best = costs.argmin(0)
-        return Solution(
-            np.stack([trials[k][0][:, j] for j, k in enumerate(best)], 1),
-            np.stack([trials[k][1][j] for j, k in enumerate(best)]),
-            np.array(options)[best],
-        )
+        best, outputs = costs.argmin(0), np.arange(len(targets))
+        return Solution(coefficients[:, best, outputs], held_out[best, outputs], np.array(options)[best])
 
     def probes(self, weights: Array) -> Array:
         """Coefficients (fold + 1, probe, feature) of a few draws of the fit's own error, in units of the noise.
