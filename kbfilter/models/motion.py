@@ -20,6 +20,7 @@ from kbfilter.regression.trend import MOST_ROWS, Trend, fit_trend
 
 GUESSES = 32
 COAST = 50  # steps
+TETHER = 10.0  # training spreads
 
 
 class Motion(Protocol):
@@ -102,6 +103,14 @@ class LearnedMotion:
     @property
     def cost(self) -> float:
         return self.trend.cost
+
+    @property
+    def is_tethered(self) -> Array:
+        """(coordinate,) The memory, and whatever a law multiplies by the state. These could feed their own growth, so
+        filters keep them within `TETHER` of the training states."""
+        size, width = self.noise.shape.size, len(self.step_spread)
+        products = self.trend.products if isinstance(self.trend, Trend) else None
+        return np.asarray((np.arange(width) >= size) | (products.entangled(width) if products else False))
 
     def move(self, points: Array, control: Array, elapsed: float, key: int) -> tuple[Array, Array]:
         width = self.noise.shape.size * (1 + len(self.memory))

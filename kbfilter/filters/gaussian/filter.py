@@ -20,6 +20,7 @@ from kbfilter.filters.recursive import Latest, Reversible
 from kbfilter.models.hidden import MotionErrors, SensorErrors
 from kbfilter.models.invariants import Invariants
 from kbfilter.models.moments import MotionMoments, SensorMoments
+from kbfilter.models.motion import TETHER
 from kbfilter.recovery.cloud import Gaussians
 
 SPLIT_ROUNDS = 3
@@ -55,7 +56,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
     space: Space
     usual: Mixture  # the training prior of the coordinates that the model sees
     far: Mixture | None  # where to look for a target that is beyond the training states
-    is_tethered: Array  # (coordinate,) the memory, and whatever the motion multiplies by the state
+    is_tethered: Array  # (coordinate,) see `LearnedMotion`
     splits: int  # atoms split only while there are fewer than this
     power: float = 1.0
     invariants: Invariants | None = None
@@ -255,7 +256,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         seen, space = self._seen, self.space
         usual = np.where(self.is_tethered, np.sqrt(self.usual.covariance()[0].diagonal()), FARTHEST)
         spreads = usual * np.where(np.arange(seen) < space.size, WIDEST_STATE, WIDEST_MEMORY)
-        middle, reach = self.usual.mean()[0], np.where(self._angles[:seen], np.inf, 10 * usual)
+        middle, reach = self.usual.mean()[0], np.where(self._angles[:seen], np.inf, TETHER * usual)
         least, most = (
             np.outer([-np.inf, np.inf], np.ones(seen - space.size)) if self.memory_range is None else self.memory_range
         )

@@ -21,7 +21,7 @@ from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import Space, lift
 from kbfilter.filters.known import Pinned
 from kbfilter.models.given import GivenMotion
-from kbfilter.models.motion import LearnedMotion, Motion
+from kbfilter.models.motion import TETHER, LearnedMotion, Motion
 
 RESTARTED_SHARE = 16
 MOST_RESTART = 0.3
@@ -102,7 +102,7 @@ class Particles:
         parents, chosen, weights = _parents(plain(belief.points, np.float32), belief.weights, settled, offset)
         moved, importance = self.motion.move(chosen, control, elapsed, key)
         first = row * (self.count - settled) % self.usual_states.shape[1]
-        points = _with_others(plain(moved, np.float32), self._restarts, first, self.count)
+        points = _with_others(plain(moved, np.float32), self._limits, self._restarts, first, self.count)
         if not self.space.is_flat:
             points[:size] = self.space.fold(points[:size].T, self._stops).T
         return Offspring(points, _shared(weights * importance, restart, self.count), self.kernel, parents=parents)
@@ -152,6 +152,15 @@ class Particles:
         return self.space.stops(self.usual_states[: self.space.size].T)
 
     @cached_property
+    def _limits(self) -> Array:
+        """(2, coordinate). Even a free coordinate has them, lest motion that diverges through a long gap overflow."""
+        usual, reach = self.usual_states, np.full(len(self.usual_states), FAR)
+        if isinstance(self.motion, LearnedMotion):
+            tethered = np.flatnonzero(self.motion.is_tethered)
+            reach[tethered] = TETHER * usual[tethered].std(1)
+        return plain([usual.mean(1) - reach, usual.mean(1) + reach], np.float32)
+
+    @cached_property
     def _settled(self) -> int:
         return self.count - self.count // RESTARTED_SHARE
 
@@ -196,12 +205,13 @@ def _parents(points: Array, weights: Array, count: int, offset: float) -> tuple[
 
 
 @compiled
-def _with_others(moved: Array, restarts: Array, first: int, count: int) -> Array:
-    """Filled up to `count` atoms, with the `restarts` from `first` on."""
-    points, far = np.empty((len(moved), count), np.float32), np.float32(FAR)
+def _with_others(moved: Array, limits: Array, restarts: Array, first: int, count: int) -> Array:
+    """Within the `limits`, and filled up to `count` atoms, with the `restarts` from `first` on."""
+    points = np.empty((len(moved), count), np.float32)
     for i in range(len(moved)):
+        low, high = limits[0, i], limits[1, i]
         for n in range(moved.shape[1]):
-            points[i, n] = min(max(moved[i, n], -far), far)  # motion that diverges through a long gap must not overflow
+            points[i, n] = min(max(moved[i, n], low), high)
         for n in range(count - moved.shape[1]):
             points[i, moved.shape[1] + n] = restarts[i, first + n]
     return points

@@ -17,7 +17,7 @@ from kbfilter.models.hidden import MotionErrors, SensorErrors
 from kbfilter.models.invariants import Invariants
 from kbfilter.models.moments import HasMoments, SensorMoments, far_slopes
 from kbfilter.models.motion import LearnedMotion
-from kbfilter.regression.trend import MOST_ROWS, Trend
+from kbfilter.regression.trend import MOST_ROWS
 from kbfilter.selection.family import Family, beside
 from kbfilter.selection.parts import NO_MEMORY, POWERS, Memory, Parts
 from kbfilter.selection.thresholds import AFFORDABLE
@@ -109,9 +109,7 @@ class GaussianFamily(Family[GaussianSpec]):
             sensor_errors = SensorErrors.fit(_held_out_residuals(sensor, examples), hidden, is_count)
         states, angles = moving.states[moving.known], moving.state_angles
         usual = priors.training_prior(states, angles)
-        is_tethered = np.arange(len(angles)) >= examples.space.size
-        if isinstance(motion, LearnedMotion) and isinstance(motion.trend, Trend) and motion.trend.products:
-            is_tethered |= motion.trend.products.entangled(len(angles))
+        is_tethered = motion.is_tethered if isinstance(motion, LearnedMotion) else np.zeros(len(angles), bool)
         is_free = far_slopes(sensor.moments, examples.states.shape[1], len(angles)).any(0) & ~is_tethered
         is_free[: examples.space.size] &= ~examples.space.is_folded
         far = priors.far_prior(states, angles, is_free) if is_free.any() else None
