@@ -1,10 +1,11 @@
 """Several learners of different kinds, averaged by their held-out errors.
 
-Linear filters come first. Their estimate is then one more input to the others, which so need to learn only what is
-not linear: the direction that matters among hundreds of channels, or a resonance, comes to them ready made.
+Linear filters come first. Their guess can be one more input to the others, which then need to learn only what is not
+linear: the direction that matters among hundreds of channels, or a resonance, comes to them ready made. But those that
+lean on it also share its faults. So one learner is fitted both with it and without, and the rest follow the better.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,7 +16,7 @@ from kbfilter.core.tags import stored
 from kbfilter.regression.sequence.banks import Bank, Filtered, identified
 from kbfilter.regression.sequence.forest import fit_forest
 from kbfilter.regression.sequence.kernel import fit_kernel
-from kbfilter.regression.sequence.learner import Fit, Learner, Runs, by_fold, shares_by_loss
+from kbfilter.regression.sequence.learner import Fit, Learner, Runs, by_fold, shares_by_covariance, shares_by_loss
 from kbfilter.regression.sequence.linear import SHARPNESS, fit_linear
 from kbfilter.regression.sequence.recurrent import fit_network
 
@@ -24,11 +25,31 @@ LINEAR_FEATURES, CURVED_FEATURES = 320, 256
 LAGUERRE_SPANS = (1, 3, 10, 30)
 ORDER, FEW_CHANNELS = 8, 16  # poles are identified only for few channels
 LONGEST_SPAN = 150
-BLEND = 3  # the sharpness with which kinds of learner are averaged; they err in different ways, so it is low
+FRESH_ERROR = 0.3  # each learner is taken to make this much more squared error on a new run, in a way of its own
 LEAST_SHARE = 0.05
 POOLING = 0.8  # discounts the network's held-out loss, as it gains most from averaging the folds' models
+JITTER = 0.4  # of the network's inputs, as a share of the error that the others leave
 
 Memories = tuple[Array | None, ...]
+
+
+@stored("unguided-learner")
+@dataclass(frozen=True)
+class Unguided:
+    """A learner that is not shown the linear guess, which is the last of the inputs."""
+
+    learner: Learner
+    width: int
+
+    def __call__(self, inputs: Array, fresh: Array, memory: Array | None) -> tuple[Array, Array]:
+        return self.learner(np.ascontiguousarray(inputs[:, : self.width]), fresh, memory)
+
+    def without(self, fold: int) -> "Unguided":
+        return replace(self, learner=self.learner.without(fold))
+
+    @property
+    def products(self) -> int:
+        return self.learner.products
 
 
 @stored("decoder-panel")
@@ -86,9 +107,10 @@ class Recruitment:
         """The held-out estimates are (learner, row, output)."""
         fits = [*self._curved, *([self._network] if has_network else [])]
         estimates = np.array([self._linear.held_out, *(fit.held_out for fit in fits)])
-        losses = self._runs.losses(estimates).mean(1)
-        losses[-1] *= POOLING if has_network else 1
-        shares = shares_by_loss(losses, BLEND)
+        discounts = np.sqrt(np.r_[np.ones(len(fits)), POOLING if has_network else 1])
+        products = self.runs.error_products(estimates) * np.outer(discounts, discounts)
+        shares = shares_by_covariance(products + FRESH_ERROR * np.diag(products.diagonal()))
+        shares += LEAST_SHARE / 5 * shares_by_loss(products.diagonal(), 1)
         # The linear estimate is there anyway, and the best two of the rest stay so that they can disagree.
         is_kept = np.r_[True, shares[1:] >= min(LEAST_SHARE, np.sort(shares[1:])[-2])]
         learners = tuple(fit.model for fit, kept in zip(fits, is_kept[1:], strict=True) if kept)
@@ -120,31 +142,67 @@ class Recruitment:
         return replace(self.runs, inputs=inputs)
 
     @cached_property
+    def _twins(self) -> list[Fit[Learner]]:
+        return [self._fitted(_kernel_on_recent, is_guided) for is_guided in (False, True)]
+
+    @cached_property
+    def _is_guided(self) -> bool:
+        return self._loss(self._twins[1]) < self._loss(self._twins[0])
+
+    @cached_property
     def _curved(self) -> list[Fit[Learner]]:
-        runs = self._runs
-        size = int(np.clip(CURVED_FEATURES // runs.inputs.shape[1], 4, 10))
-        averages = Bank.averages(np.geomspace(1, np.clip(np.count_nonzero(runs.stakes) / 15, 4, LONGEST_SPAN), size))
-        recent = Bank.laguerre(3, size)
-        spreads = recent(runs.inputs, runs.fresh)[0].reshape(len(runs.inputs), size, -1).std((0, 2))
-        recent = recent.scaled(0.8 ** np.arange(size) / (spreads + 1e-6))
-        forest, held_out = fit_forest(runs, averages(runs.inputs, runs.fresh)[0])
-        return [fit_kernel(runs, averages), fit_kernel(runs, recent), Fit(Filtered(averages, forest), held_out)]
+        return [*self._twins, *(self._fitted(fit, self._is_guided) for fit in (_kernel_on_averages, _forest))]
 
     @cached_property
     def _network(self) -> Fit[Learner]:
-        """Its inputs are jittered by the error that the others leave, so a noisier problem is regularised more."""
-        least = min(self._runs.losses(fit.held_out).mean() for fit in (self._linear, *self._curved))
-        return fit_network(self._runs, np.sqrt(least))
+        """A noisier problem is regularised more."""
+        least = min(map(self._loss, (self._linear, *self._curved)))
+        return self._fitted(lambda runs: fit_network(runs, JITTER * np.sqrt(least)), self._is_guided)
+
+    def _fitted(self, fit: Callable[[Runs], Fit[Learner]], is_guided: bool) -> Fit[Learner]:
+        if is_guided:
+            return fit(self._runs)
+        inputs = np.ascontiguousarray(self._runs.inputs[:, : -self.runs.targets.shape[1]])
+        learner, held_out = fit(replace(self.runs, inputs=inputs))
+        return Fit(Unguided(learner, inputs.shape[1]), held_out)
+
+    def _loss(self, fit: Fit[object]) -> float:
+        return float(self.runs.losses(fit.held_out).mean())
 
 
 def weighted(shares: Array, estimates: Sequence[Array] | Array) -> Array:
     return np.asarray(sum(share * one for share, one in zip(shares.tolist(), estimates, strict=True)))
 
 
+def _kernel_on_recent(runs: Runs) -> Fit[Learner]:
+    recent = Bank.laguerre(3, size := _bank_size(runs))
+    spreads = recent(runs.inputs, runs.fresh)[0].reshape(len(runs.inputs), size, -1).std((0, 2))
+    return fit_kernel(runs, recent.scaled(0.8 ** np.arange(size) / (spreads + 1e-6)))
+
+
+def _kernel_on_averages(runs: Runs) -> Fit[Learner]:
+    return fit_kernel(runs, _averages(runs))
+
+
+def _forest(runs: Runs) -> Fit[Learner]:
+    averages = _averages(runs)
+    forest, held_out = fit_forest(runs, averages(runs.inputs, runs.fresh)[0])
+    return Fit(Filtered(averages, forest), held_out)
+
+
+def _averages(runs: Runs) -> Bank:
+    longest = np.clip(np.count_nonzero(runs.stakes) / 15, 4, LONGEST_SPAN)
+    return Bank.averages(np.geomspace(1, longest, _bank_size(runs)))
+
+
+def _bank_size(runs: Runs) -> int:
+    return int(np.clip(CURVED_FEATURES // runs.inputs.shape[1], 4, 10))
+
+
 def _joined(inputs: Array, guess: Array, coldness: Array) -> Array:
     """The guess is scaled to weigh about half as much as all the inputs."""
     weight = max(inputs.shape[1] / (2 * guess.shape[1]), 1) ** 0.5
-    return np.concatenate([inputs, weight * guess, 0.5 * coldness.sum(1, keepdims=True)], 1, dtype=np.float32)
+    return np.concatenate([inputs, 0.5 * coldness.sum(1, keepdims=True), weight * guess], 1, dtype=np.float32)
 
 
 def _principal_axes(runs: Runs, most: int) -> Array | None:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
+from scipy.optimize import nnls
 
 from kbfilter.core.arrays import Array
 from kbfilter.regression.ridge import FOLDS
@@ -69,11 +70,23 @@ class Runs:
         """Mean squared errors (..., output) of `estimates` (..., row, output)."""
         return np.asarray(self.stakes @ (estimates - self.targets) ** 2 / self.stakes.sum() + 1e-12)
 
+    def error_products(self, estimates: Array) -> Array:
+        """(learner, learner) mean products of the errors of `estimates` (learner, row, output)."""
+        errors = ((estimates - self.targets) * np.sqrt(self.stakes)[:, None]).reshape(len(estimates), -1).astype(float)
+        return np.asarray(errors @ errors.T / self.stakes.sum() + 1e-12)
+
 
 def shares_by_loss(losses: Array, sharpness: float) -> Array:
     """Shares along the first axis, in proportion to loss^−sharpness. Near ties are averaged, and not decided."""
     shares = (losses.min(0) / losses) ** sharpness
     return np.asarray(shares / shares.sum(0))
+
+
+def shares_by_covariance(products: Array) -> Array:
+    """The shares w ≥ 0 whose average errs least, wᵀ G w, where G holds the mean `products` of the errors."""
+    root = np.linalg.cholesky(products / products.diagonal().min())
+    shares = nnls(root.T, np.linalg.solve(root, np.ones(len(root))))[0]
+    return np.asarray(shares / shares.sum())
 
 
 def by_fold(inputs: Array, matrices: Array) -> Array:
