@@ -16,6 +16,7 @@ SPANS = np.array([1.0, 3.0, 9.0, 27.0, 81.0])
 """Coldness is the share of the last so many rows that was not seen, for each of these spans."""
 
 WILD = 3  # a reading this many ranges beyond the training range counts as missing
+SKEWED = 1.0
 OFTEN = 0.02  # where a channel is missing more often than this, its being missing is an input too
 
 
@@ -25,7 +26,7 @@ class Channels:
     """The columns are the observations and then the controls, with each angle as a cosine and a sine."""
 
     angles: Array  # (observation + control,)
-    counts: Array  # indices of the columns that are taken as roots, which steadies their noise
+    zeros: Array  # (observation,) the user's 0 where it is taken as a root, which steadies its noise; otherwise NaN
     centre: Array  # (column,)
     scale: Array  # (column,) infinite where training never saw it move
     limits: Array  # (2, column)
@@ -36,23 +37,23 @@ class Channels:
 
     @classmethod
     def fit(cls, examples: Examples) -> "Channels":
-        rows, counts = examples.rows, np.flatnonzero(examples.counts)
+        rows, zeros = examples.rows, _zeros_of_sizes(examples)
         controls = np.resize(examples.control_angles, rows.controls.shape[1])
         angles = np.r_[examples.observation_angles, controls]
-        values = _columns(rows, angles, counts)
+        values = _columns(rows, angles, zeros)
         summaries = np.array([_summary(column) for column in values.T]).T.copy()
         centre, scale, low, high, persistence, patience = summaries
         limits = np.array([low - WILD * (high - low), high + WILD * (high - low)])
         flagged = np.flatnonzero(abs(np.isnan(values).mean(0) - 0.5) < 0.5 - OFTEN)
         steps = np.quantile(rows.elapsed[np.isfinite(rows.elapsed)], [0.02, 0.98]) * [0.8, 1.25]
-        return cls(angles, counts, centre, scale, limits, persistence, patience, flagged, steps)
+        return cls(angles, zeros, centre, scale, limits, persistence, patience, flagged, steps)
 
     def __call__(self, rows: Rows, memory: Array | None) -> tuple[Array, Array, Array]:
         """Inputs (row, input), coldness (row, span), and the memory with which to take the next rows.
 
         A missing reading is replaced by the last. In an unusual gap, that fades to the mean as its correlation does.
         """
-        values, size = _columns(rows, self.angles, self.counts), len(self.centre)
+        values, size = _columns(rows, self.angles, self.zeros), len(self.centre)
         memory = np.r_[np.zeros(3 * size), np.ones(len(SPANS))] if memory is None else memory.copy()
         inputs, coldness = (
             np.empty((len(rows), size + len(self.flagged)), np.float32),
@@ -67,10 +68,17 @@ class Channels:
         return np.column_stack([self.centre, self.scale, *self.limits, self.persistence, self.patience])
 
 
-def _columns(rows: Rows, angles: Array, counts: Array) -> Array:
-    values = np.concatenate([rows.observations, rows.controls], 1, dtype=float)
-    if len(counts):
-        values[:, counts] = np.sqrt(abs(values[:, counts]))
+def _zeros_of_sizes(examples: Examples) -> Array:
+    """Counts, and readings that are never negative and have a long upper tail, are noisier the larger they are."""
+    space, readings = examples.observation_space, np.ma.masked_invalid(examples.rows.observations)
+    zeros, gaps = -space.centre / space.scale, readings - readings.mean(0)
+    is_size = (readings.min(0) > zeros - 1e-9) & ((gaps**3).mean(0) > SKEWED * gaps.var(0) ** 1.5) & ~space.angles
+    return np.where(examples.counts | is_size.filled(False), zeros, np.nan)
+
+
+def _columns(rows: Rows, angles: Array, zeros: Array) -> Array:
+    readings = np.where(np.isnan(zeros), rows.observations, np.sqrt(np.maximum(rows.observations - zeros, 0)))
+    values = np.concatenate([readings, rows.controls], 1, dtype=float)
     return np.ascontiguousarray(lift(values.T, angles).T)
 
 

@@ -27,7 +27,7 @@ ORDER, FEW_CHANNELS = 8, 16  # poles are identified only for few channels
 LONGEST_SPAN = 150
 FRESH_ERROR = 0.3  # each learner is taken to make this much more squared error on a new run, in a way of its own
 LEAST_SHARE = 0.05
-POOLING = 0.8  # discounts the network's held-out loss, as it gains most from averaging the folds' models
+POOLING = 0.9  # discounts the network's held-out loss, as it gains most from averaging the folds' models
 JITTER = 0.4  # of the network's inputs, as a share of the error that the others leave
 
 Memories = tuple[Array | None, ...]
@@ -185,7 +185,7 @@ def _kernel_on_averages(runs: Runs) -> Fit[Learner]:
 
 
 def _forest(runs: Runs) -> Fit[Learner]:
-    averages = _averages(runs)
+    averages = _averages(runs).opened(runs)
     forest, held_out = fit_forest(runs, averages(runs.inputs, runs.fresh)[0])
     return Fit(Filtered(averages, forest), held_out)
 

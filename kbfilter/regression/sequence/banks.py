@@ -1,6 +1,6 @@
 """Banks of linear filters, which turn a channel's whole past into a few numbers.
 
-Every bank is a recursion z_t = A z_{t−1} + b v_t from z = 0, run on each channel v. A cascade of all-pass sections
+Every bank is a recursion z_t = A z_{t−1} + b v_t, run on each channel v. A cascade of all-pass sections
 gives filters with orthonormal impulse responses (Takenaka and Malmquist): poles at 0 give plain lags, equal real
 poles give Laguerre functions, and complex poles give Kautz functions, which ring. A ridge penalty on their
 coefficients is then a penalty on the energy of the impulse response.
@@ -25,6 +25,7 @@ RELOCATIONS = 5
 class Bank:
     transition: Array  # (filter, filter)
     gain: Array  # (filter,)
+    opening: Array | None = None  # (filter, channel) the gain on a run's first row; None to start from z = 0
 
     @classmethod
     def averages(cls, spans: Array) -> "Bank":
@@ -55,11 +56,20 @@ class Bank:
         """Each filter's output times its factor."""
         return Bank(self.transition * factors[:, None] / factors, self.gain * factors)
 
+    def opened(self, runs: Runs) -> "Bank":
+        """Starting each filter where it usually stands, given the first row. A slow channel then needs no warming."""
+        rows = np.flatnonzero(runs.stakes)
+        outputs = self(runs.inputs, runs.fresh)[0][rows].reshape(len(rows), len(self), -1)
+        weighted = runs.stakes[rows, None] * runs.inputs[rows]
+        energies = (weighted * runs.inputs[rows]).sum(0) + 1e-12
+        return replace(self, opening=np.einsum("rfc,rc->fc", outputs, weighted) / energies)
+
     def __call__(self, inputs: Array, fresh: Array, memory: Array | None = None) -> tuple[Array, Array]:
         """Outputs (row, filter × channel) for `inputs` (row, channel), and the last of them as (filter, channel)."""
         memory = np.zeros((len(self), inputs.shape[1])) if memory is None else memory.copy()
         outputs = np.empty((len(inputs), *memory.shape), np.float32)
-        _recur(self.transition, self.gain, inputs, fresh, memory, np.empty_like(memory), outputs)
+        opening = self.gain[:, None].repeat(inputs.shape[1], 1) if self.opening is None else self.opening
+        _recur(self.transition, self.gain, opening, inputs, fresh, memory, np.empty_like(memory), outputs)
         return outputs.reshape(len(inputs), -1), memory
 
 
@@ -130,15 +140,16 @@ def _all_pass(pole: complex) -> Array:
 
 @compiled
 def _recur(
-    transition: Array, gain: Array, inputs: Array, fresh: Array, now: Array, before: Array, outputs: Array
-) -> None:
+    transition: Array, gain: Array, opening: Array, inputs: Array, fresh: Array,
+    now: Array, before: Array, outputs: Array,
+) -> None:  # fmt: skip
     filters, channels = now.shape
     for t in range(len(inputs)):
         for i in range(filters):
             for c in range(channels):
                 # Numbers that have decayed to nothing are slow to multiply.
                 before[i, c] = now[i, c] * ((abs(now[i, c]) > 1e-15) & ~fresh[t])
-                now[i, c] = gain[i] * inputs[t, c]
+                now[i, c] = (opening[i, c] if fresh[t] else gain[i]) * inputs[t, c]
         for i in range(filters):
             for j in range(filters):
                 entry = transition[i, j]

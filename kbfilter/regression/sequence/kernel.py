@@ -20,7 +20,8 @@ from kbfilter.regression.sequence.linear import averaged, ridge_path
 CENTRES = 256
 DIRECTIONS = 32
 REFITS = 2
-PENALTIES = 10.0 ** np.arange(-6, -1)  # per row
+VARIANCE = 0.5  # of the rows in all, in squared length scales; a wide kernel carries further beyond them
+PENALTIES = 10.0 ** np.arange(-8, -1)  # per row
 MOST_ROWS = 4000
 GRADIENTS = 1500
 
@@ -51,6 +52,7 @@ class KernelRidge:
 
 def fit_kernel(runs: Runs, bank: Bank) -> Fit[Filtered]:
     """Costs rows × centres × (centres + features) for each fold and refit."""
+    bank = bank.opened(runs)
     features, splits = bank(runs.inputs, runs.fresh)[0], list(runs.splits(MOST_ROWS))
     count = min(CENTRES, *(len(rows) for rows, _ in splits))
     projections = [np.eye(features.shape[1], dtype=np.float32) for _ in splits]
@@ -58,7 +60,7 @@ def fit_kernel(runs: Runs, bank: Bank) -> Fit[Filtered]:
         points, paths, held = [], [], []
         for fold, (rows, own) in enumerate(splits):
             known, new = (features[part] @ projections[fold] if refit else features[part] for part in (rows, own))
-            scale = np.float32(np.sqrt(1.5 / (known.var(0).sum() + 1e-12)))
+            scale = np.float32(np.sqrt(VARIANCE / (known.var(0).sum() + 1e-12)))
             projections[fold] *= scale
             points.append(known := known * scale)
             paths.append(_path(_bumps(known, known[:count])[0], runs.targets[rows]))

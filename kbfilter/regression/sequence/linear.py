@@ -36,6 +36,7 @@ def fit_linear(runs: Runs, bank: Bank) -> Fit[Filtered]:
     Two priors are tried. One treats the channels alike and lets the later filters fade slowly. The other fades fast
     and favours the channels that correlate with the targets, which suits many channels and few rows.
     """
+    bank = bank.opened(runs)
     features, rows = with_ones(bank(runs.inputs, runs.fresh)[0]), runs.sample(MOST_ROWS)
     parts = [rows[runs.folds[rows] == fold] for fold in range(len(runs.members))]
     blocks = [np.c_[features[part], runs.targets[part]].astype(float) for part in parts]

@@ -21,7 +21,7 @@ LONGEST_SPAN = 60  # rows, of the slowest gate before training
 STREAMS, WINDOW = 16, 32  # a batch is so many stretches of so many rows
 LIFE = 300  # the mean rows for which a stream is followed
 STEPS, CHECK, PATIENCE = 400, 25, 125
-RATE, DECAY = 0.01, 0.2
+RATE, DECAY = 0.02, 0.1
 CHECKED_ROWS = 2500
 
 
