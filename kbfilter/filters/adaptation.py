@@ -80,5 +80,7 @@ def _adapt(
         for k in range(len(usual)):
             if usual[k] == usual[k]:
                 adapted[row, k] *= before / after
-        inflation[row] = min(1 + INFLATION * max(weighted / after - slack, 0.0), MOST_INFLATION)
+        # Their misfit says half as much about a member that has no model of the readings.
+        growth = min(1 + INFLATION * max(weighted / after - slack, 0.0), MOST_INFLATION)
+        inflation[row] = growth ** ((1 + min(before, 1.0)) / 2)
     return adapted, inflation, misfits

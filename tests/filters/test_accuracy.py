@@ -137,9 +137,18 @@ def test_a_slow_error_is_tracked_as_a_hidden_state():
         states = signal.lfilter([1], [1, -0.5], rng.normal(size=1000))
         return states, states + signal.lfilter([0.4], [1, -0.97], rng.normal(size=1000))
 
-    model, (states, readings) = kb.KernelBayesFilter(rng=0).fit(*run(0)), run(1)
-    assert "hidden errors" in model.candidates_["share"].idxmax()
-    assert rmse(model.filter(readings).mean(), states) < 0.8  # 0.94 for a filter that takes the error as white
+    default, gaussian = (kb.KernelBayesFilter(rng=0, rule=rule).fit(*run(0)) for rule in ("auto", "gaussian"))
+    assert "hidden errors" in gaussian.candidates_["share"].idxmax()
+    states, readings = run(1)
+    for model in (default, gaussian):
+        assert rmse(model.filter(readings).mean(), states) < 0.8  # 0.94 for a filter that takes the error as white
+
+
+def test_particles_do_not_run_away_on_a_law_that_feeds_itself():
+    """Far from the attractor, a whole step of Lorenz's learned products overshoots further each time."""
+    model = kb.KernelBayesFilter(rng=0, rule="residual", atoms=512).fit(*simulators.lorenz().simulate(1500, 0))
+    start = kb.Embedding(np.array([[60, 60, 100]]), np.ones(1), kb.GaussianKernel(0.1))
+    assert abs(model.filter(np.full(30, np.nan), prior=start).mean()).max() < 120
 
 
 def test_an_unlogged_velocity_is_found():

@@ -43,6 +43,15 @@ def test_widths_grow_about_as_the_innovations_have():
     assert np.median(adapted(likelihoods([1.7, 1.7], 1))[1]) == pytest.approx(1.7, rel=0.25)
 
 
+def test_a_misfit_widens_a_mix_less_the_more_of_it_has_no_model_of_the_readings():
+    adaptation, logs = Adaptation.fit(likelihoods([1, 1], 0), np.ones(ROWS), 4.0), likelihoods([1.7, 1.7], 1)
+    modelled, decoded = (
+        np.median(adaptation.run(adaptation.start(), logs, np.ones(ROWS), np.tile(shares, (ROWS, 1)))[1])
+        for shares in ([0.5, 0.5, 0], [0.01, 0.01, 0.98])
+    )
+    assert 1.2 < decoded < 0.85 * modelled
+
+
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.integers(1, ROWS - 1))
 def test_it_does_not_depend_on_where_the_rows_are_cut(cut):

@@ -106,6 +106,24 @@ def test_more_channels_than_rows():
     assert rms(errors) < 0.25 and 0.7 < rms(spreads) / rms(errors) < 1.8
 
 
+def test_sizes_whose_noise_grows_with_them():
+    rng = np.random.default_rng(0)
+    states = rng.normal(size=(1500, 2))
+    readings = np.exp(states @ rng.normal(0, 0.8, (2, 6))) * rng.gamma(30, 1 / 30, (1500, 6))
+    space = Space.around(readings[:400])
+    rows = rows_of(space.standardise(readings))
+    examples = Examples(states[:400], rows[:400], Space.around(states), space, np.zeros(6, bool))
+    density = filtered(DecoderTraining(examples).decoder(False), rows[400:])[0]
+    assert rms(density.mean() - states[400:]) < 0.18  # 0.19 without the roots
+
+
+def test_learners_that_disagree_wildly_leave_it_about_as_wide_as_the_states(decoder):
+    shares = decoder.committee.curved.shares
+    estimates = 1e4 * np.random.default_rng(0).normal(size=(len(shares), 50, 1))
+    spreads = np.sqrt(decoder.readout(np.zeros((50, 5)), shares, estimates).covariance())
+    assert spreads == pytest.approx(tank(1500, 0)[0].std(), rel=0.3)
+
+
 def test_classes_in_no_order_beside_an_angle():
     rng = np.random.default_rng(0)
     mode, heading = rng.integers(3, size=1200), rng.uniform(-np.pi, np.pi, 1200)

@@ -11,7 +11,7 @@ from scipy.signal import lfilter
 from kbfilter.regression.sequence.banks import Bank, Filtered, identified
 from kbfilter.regression.sequence.forest import fit_forest
 from kbfilter.regression.sequence.kernel import fit_kernel
-from kbfilter.regression.sequence.learner import Runs
+from kbfilter.regression.sequence.learner import Runs, shares_by_covariance
 from kbfilter.regression.sequence.linear import fit_linear
 from kbfilter.regression.sequence.recurrent import HIDDEN, Network, fit_network
 
@@ -43,6 +43,24 @@ def test_a_resonance_is_identified_through_noise():
     assert abs(np.linalg.eigvals(identified(runs, 2).transition) - pole).min() < 0.003
     assert unexplained(runs, fit_linear(runs, identified(runs, 8))) < 0.08
     assert unexplained(runs, fit_linear(runs, Bank.laguerre(1, 16))) > 0.3
+
+
+def test_an_opened_bank_starts_a_slow_channel_warm_and_a_quick_one_cold():
+    rng, bank = np.random.default_rng(0), Bank.averages(np.array([10.0]))
+    inputs = np.c_[lfilter([0.045], [1, -0.999], rng.normal(size=20_000)), rng.normal(size=20_000)]
+    runs = runs_of(inputs, inputs[:, 0])
+    warm, starts = bank(runs.inputs, runs.fresh)[0], np.ones(20_000, bool)
+    plain, opened = ((own(runs.inputs, starts)[0] - warm).std(0) for own in (bank, bank.opened(runs)))
+    assert opened[0] < 0.15 * plain[0] and opened[1] == pytest.approx(plain[1], rel=0.01)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_other_shares_err_less(seed):
+    rng = np.random.default_rng(seed)
+    products = np.cov(rng.normal(size=(4, 6)) + rng.normal(size=6))
+    shares, others = shares_by_covariance(products), rng.dirichlet(np.full(4, 0.3), 5000)
+    assert shares.min() >= 0 and shares.sum() == pytest.approx(1)
+    assert shares @ products @ shares <= np.vecdot(others @ products, others).min() + 1e-9
 
 
 def test_the_kernel_finds_the_two_channels_that_matter():

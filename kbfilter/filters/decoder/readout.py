@@ -135,7 +135,7 @@ class Readout:
         errors, excess = targets.difference(states[:, free], centres), (coldness @ ignorance)[:, None] * variances
         warm = runs.weights / (1 + excess.mean(1) / ((errors[rows] ** 2).mean() + 1e-12)) ** 2
         spread, scales = Spread.fit(replace(runs, weights=warm / warm.max()), centres, disagreements, errors)
-        shape = fit_noise((errors / np.sqrt(scales**2 + excess))[rows].T)
+        shape = fit_noise((errors / np.sqrt(_variances(scales, variances) + excess))[rows].T)
         means, covariances = (part.repeat(shape.components, 1) for part in (noise.means, noise.covariances))
         means[..., free], covariances[..., free[:, None], free] = shape.means - shape.mean(), shape.covariances
         return cls(targets, spread, Mixture(shape.weights, means, covariances), variances, floor, power, ignorance)
@@ -145,7 +145,7 @@ class Readout:
         mean, centres, disagreements = _consensus(targets, shares, estimates)
         places, scales = np.zeros((len(mean), noise.size)), np.ones((len(mean), 1, noise.size))
         if self.spread is not None:
-            variances = self.spread(centres, disagreements) ** 2 + unknown * self.variances
+            variances = _variances(self.spread(centres, disagreements), self.variances) + unknown * self.variances
             places[:, targets.is_continuous], scales[:, 0, targets.is_continuous] = centres, np.sqrt(variances)
         weights, means = noise.weights.repeat(len(mean), 0), places[:, None] + scales * noise.means
         covariances = noise.covariances * (scales[..., None] * scales[..., None, :])
@@ -167,6 +167,11 @@ def _consensus(targets: Targets, shares: Array, estimates: Array) -> tuple[Array
     """The mean estimate, the continuous coordinates that it stands for, and the learners' variance about those."""
     centres = targets.values(mean := weighted(shares, estimates))
     return mean, centres, weighted(np.sqrt(shares), targets.difference(targets.values(estimates), centres) ** 2)
+
+
+def _variances(scales: Array, most: Array) -> Array:
+    """A power law has no limit, but an estimate should not do worse than the mean of the training states."""
+    return np.asarray(np.minimum(scales**2, most + LEAST_SPREAD**2))
 
 
 def _chances(votes: Array, floor: float, power: float) -> Array:
