@@ -30,7 +30,7 @@ class ReadingSensor:
         # A rounded reading says nothing finer than its last digit.
         digits = np.array([np.median(np.diff(np.unique(r[np.isfinite(r)]))) for r in readings])
         least = np.maximum(0.5 * digits / np.median(trend(states)[1], axis=1), 0.05)
-        return cls(channels, trend, ChannelNoise.fit(residuals, least))
+        return cls(channels, trend, ChannelNoise.fit(residuals, pairs.folds, least))
 
     @property
     def is_curved(self) -> bool:
@@ -73,7 +73,7 @@ class ReadingSensor:
         return self.trend(points)
 
     def without(self, fold: int) -> "ReadingSensor":
-        return replace(self, trend=self.trend.without(fold))
+        return replace(self, trend=self.trend.without(fold), noise=self.noise.without(fold))
 
     @cached_property
     def _tiled(self) -> Exact:

@@ -14,6 +14,7 @@ from kbfilter.core.tags import stored
 from kbfilter.embeddings.mixture import Mixture, blend, chain
 from kbfilter.embeddings.pooling import Resolution, pool_atoms
 from kbfilter.embeddings.space import TURN
+from kbfilter.regression.correlation import correlations
 from kbfilter.regression.ridge import equal_rows
 
 TABLES = 16
@@ -67,14 +68,23 @@ class ChannelNoise:
 
     shapes: Mixture  # one step per channel
     correlation: Array | None  # None where the channels are independent
+    fold_correlations: Array | None = None  # (fold, channel, channel), each without that fold's rows
 
     @classmethod
-    def fit(cls, residuals: Array, least: Array) -> "ChannelNoise":
+    def fit(cls, residuals: Array, folds: Array, least: Array) -> "ChannelNoise":
         """`residuals` is (channel, row), NaN where missing; `least` (channel,) bounds each shape's detail."""
         shapes = chain([fit_noise(r[None, np.isfinite(r)], floor) for r, floor in zip(residuals, least, strict=True)])
         tables = cls(shapes, None).normal_scores
         scores = np.array([np.interp(own, TICKS, table) for own, table in zip(residuals, tables, strict=True)])
-        return cls(shapes, _correlation(np.nan_to_num(scores), np.isfinite(residuals)))
+        found = correlations(scores, folds)
+        return cls(shapes, None) if found is None else cls(shapes, found[-1], found[:-1].astype(np.float32))
+
+    def without(self, fold: int) -> "ChannelNoise":
+        if self.fold_correlations is None:
+            return self
+        noise = ChannelNoise(self.shapes, self.fold_correlations[fold].astype(float))
+        vars(noise).update(log_densities=self.log_densities, normal_scores=self.normal_scores)  # dear, and unchanged
+        return noise
 
     @cached_property
     def log_densities(self) -> Array:
@@ -170,17 +180,3 @@ def _looked_up(
             for n in range(count * with_scores):
                 scores[row, c, n] = normal_scores[c, cells[n]]
     return logs, scores
-
-
-def _correlation(scores: Array, present: Array) -> Array | None:
-    """Correlations shrunk by their sampling noise, or None if they are no more than that noise."""
-    together = present.astype(float) @ present.T
-    energy = scores**2 @ present.T
-    raw = scores @ scores.T / np.sqrt(np.maximum(energy * energy.T, 1e-12))
-    apart = ~np.eye(len(raw), dtype=bool) & (together > 2)
-    strength, pairs = (raw**2 * together)[apart].sum() / 2, apart.sum() / 2
-    if strength < 1.5 * pairs + 10:
-        return None
-    variances, axes = np.linalg.eigh(np.where(apart, raw * (1 - pairs / strength), np.eye(len(raw))))
-    valid = (axes * variances.clip(0.01)) @ axes.T
-    return np.asarray(valid / np.sqrt(np.outer(valid.diagonal(), valid.diagonal())))
