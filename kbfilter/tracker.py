@@ -1,35 +1,32 @@
 """A run in progress. Batch filtering is a tracker that is handed every row at once."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from kbfilter.core.arrays import Array, blocks
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.core.threads import one_thread
 from kbfilter.data.arguments import as_count
-from kbfilter.data.backlog import Backlog, Checkpoint
+from kbfilter.data.backlog import Backlog
 from kbfilter.data.batches import read_batch
-from kbfilter.data.clock import Moment, Ticks, intervals, kind_of
+from kbfilter.data.clock import Moment, Ticks, kind_of
 from kbfilter.data.fitted import Fitted, Position
 from kbfilter.data.frame import Frame
+from kbfilter.data.replay import replay
 from kbfilter.data.sequences import Run, Table, read_row
 from kbfilter.data.splitting import split_ticks, ticks_of
-from kbfilter.data.times import offsets
 from kbfilter.embeddings.belief import Rows
-from kbfilter.filters.ensemble import Progress
 from kbfilter.filters.forecasting import forecast_observations, forecast_states
 from kbfilter.io import models
 from kbfilter.io.files import PathLike
 from kbfilter.posterior.eager import Posterior
 from kbfilter.recovery.estimate import Estimate
-from kbfilter.recovery.series import Series, lightened
+from kbfilter.recovery.series import Series
 
-CHUNK = 1024
 RECENT = 4  # enough dates to recognise a calendar
 
 Subject = Literal["states", "observations"]
@@ -118,7 +115,7 @@ class Tracker:
             yield self._fitted.ensemble.nothing(rows)
         if not len(rows):
             return
-        progress = yield from self._filtered(self._progress, rows, ticks.shown, on_rows)
+        progress = yield from self._fitted.filtered(self._progress, rows, ticks.shown, on_rows)
         if run.times is None:
             self._recent = None
         else:
@@ -171,52 +168,13 @@ class Tracker:
             rows, ticks, times = self.prepare(run)
             return self._posterior(list(self.advance(run, rows, ticks)), times)
 
-    def _filtered(
-        self, progress: Progress, rows: Rows, shown: Array, on_rows: Callable[[int], Any] = lambda count: None
-    ) -> Generator[Estimate, None, Progress]:
-        """The estimates at the rows `shown`. Returns where the run has then got to."""
-        held = 0
-        for chunk in blocks(len(rows), 1, CHUNK):
-            part, progress = self._fitted.ensemble.run(progress, rows[chunk])
-            if len(shown) < len(rows):
-                if not len(own := shown[slice(*shown.searchsorted([chunk.start, chunk.stop]))]):
-                    continue
-                part = part[own - chunk.start]
-            held += part.bytes
-            on_rows(len(part))
-            yield lightened(part, held)
-        return progress
-
     def _replayed(self, backlog: Backlog, run: Run) -> Posterior:
-        """Put the rows in their places among the recent ones, and filter again from the first that they change."""
-        schema = self._fitted.schema
-        if run.times is None or kind_of(run.times) == "rows":
-            raise InputError("a tracker with a window needs the time of every row")
-        intervals(run)
-        backlog, times, new, first = backlog.with_rows(self._recent, run.times, schema.cells(run, in_part=True))
-        ticks = split_ticks(schema.clock, Run({}, times), None, self._step)
-        assert ticks.step is not None
-        ends, start, settled = np.r_[0, ticks.shown + 1], backlog.checkpoints[-1], backlog.settled(times, ticks.step)
-        rows = schema.rows(backlog.cells, ticks, start.ticks - ends[start.rows])
-        self._fitted.require_able(rows)
-        is_news = offsets(run.times, (times if self._recent is None else self._recent[-1:])) >= 0
-        shown = new[is_news if run.shown is None else is_news & run.shown]
-        shown = shown if len(shown) else np.array([len(times) - 1])
-
-        def estimates() -> Iterator[Estimate]:
-            # Stopping at the first change and at the window's edge keeps every later replay short.
-            for stop in sorted({first, settled, len(times)}):
-                if stop > (last := checkpoints[-1]).rows:
-                    own = ticks.shown[shown[(last.rows <= shown) & (shown < stop)]] - ends[last.rows]
-                    progress = yield from self._filtered(last.progress, rows[ends[last.rows] : ends[stop]], own)
-                    checkpoints.append(Checkpoint(stop, int(last.ticks + ends[stop] - ends[last.rows]), progress))
-
-        checkpoints = list(backlog.checkpoints)
-        parts = list(estimates())
-        self._backlog, gone = replace(backlog, checkpoints=tuple(checkpoints)).without_settled(settled)
-        self._progress, self._ticks = checkpoints[-1].progress, checkpoints[-1].ticks
-        self._recent, self._step, self._rows = times[gone:], ticks.step, self._rows + len(run)
-        return self._posterior(parts, times[shown])
+        parts, times, self._backlog, self._recent, self._step = replay(
+            self._fitted, backlog, self._recent, self._step, run
+        )
+        latest = self._backlog.checkpoints[-1]
+        self._progress, self._ticks, self._rows = latest.progress, latest.ticks, self._rows + len(run)
+        return self._posterior(parts, times)
 
     def _numbered(self, count: int) -> "pd.Index[Any]":
         return pd.RangeIndex.from_range(range(self._rows, self._rows + count))

@@ -1,11 +1,14 @@
 """All that `fit` learns, and all that a tracker remembers."""
 
 import json
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from kbfilter.core.arrays import Array, blocks
 from kbfilter.core.errors import InputError
 from kbfilter.core.tags import stored
 from kbfilter.data.backlog import Backlog
@@ -17,8 +20,12 @@ from kbfilter.filters.ensemble import Ensemble, Progress
 from kbfilter.filters.known import Offsets
 from kbfilter.filters.protocol import Forecaster
 from kbfilter.filters.series.blend import follows_series
+from kbfilter.recovery.estimate import Estimate
+from kbfilter.recovery.series import lightened
 from kbfilter.selection.baselines import KalmanDecoder
 from kbfilter.selection.mixing import Candidate
+
+CHUNK = 1024  # rows
 
 
 @stored("fitted")
@@ -39,6 +46,22 @@ class Fitted:
         """Able to learn the sensors' offsets, wherever the lead filter can say what readings it expects."""
         if progress.offsets is None and self.expects_readings:
             return replace(progress, offsets=Offsets.none(self.schema.observations.space))
+        return progress
+
+    def filtered(
+        self, progress: Progress, rows: Rows, shown: Array, on_rows: Callable[[int], Any] = lambda count: None
+    ) -> Generator[Estimate, None, Progress]:
+        """The estimates at the rows `shown`. Returns where the run has then got to."""
+        held = 0
+        for chunk in blocks(len(rows), 1, CHUNK):
+            part, progress = self.ensemble.run(progress, rows[chunk])
+            if len(shown) < len(rows):
+                if not len(own := shown[slice(*shown.searchsorted([chunk.start, chunk.stop]))]):
+                    continue
+                part = part[own - chunk.start]
+            held += part.bytes
+            on_rows(len(part))
+            yield lightened(part, held)
         return progress
 
     @cached_property

@@ -114,6 +114,54 @@ def delayed(steps: int, rng: np.random.Generator) -> Track:
     return track._replace(observations=track.observations.shift(2).mask(rng.random((steps, 2)) < 0.3))
 
 
+def lagged(values: np.ndarray, kept: float, gain: float | None = None) -> np.ndarray:
+    return signal.lfilter([1 - kept if gain is None else gain], [1, -kept], values, axis=0)
+
+
+def track_of(states: np.ndarray, readings: np.ndarray) -> Track:
+    return Track(pd.DataFrame(states).add_prefix("state"), pd.DataFrame(readings).add_prefix("sensor"), None)
+
+
+def muscles(steps: int, rng: np.random.Generator) -> Track:
+    """Twelve joint angles, from ten muscles whose signals lead them, and whose gains drift."""
+    hand = np.random.default_rng(0)
+    joints, electrodes = hand.normal(size=(5, 12)), hand.gamma(0.6, 1, (10, 10))
+    postures = hand.uniform(size=(9, 5)) * (hand.random((9, 5)) < 0.6)
+    wishes = postures[rng.integers(9, size=steps // 75 + 1)] * rng.uniform(0.7, 1.2, (steps // 75 + 1, 1))
+    effort = lagged(wishes.repeat(75, 0)[:steps] * (np.arange(steps)[:, None] % 75 < 45), 0.85)
+    angles = 30 * np.tanh(lagged(effort, 0.8) @ joints) + lagged(rng.normal(size=(steps, 12)), 0.99, 0.3)
+    activity = np.c_[effort, 4 * abs(np.diff(effort, axis=0, prepend=0))] @ electrodes
+    gains = np.exp(lagged(rng.normal(size=(steps, 10)), 0.998, 0.01))
+    return track_of(angles, (0.03 + gains * activity) * rng.gamma(8, 1 / 8, (steps, 10)))
+
+
+def spring(steps: int, rng: np.random.Generator) -> Track:
+    """A stiffening spring, of which only the driving force is read."""
+    force, x = 1.5 * signal.lfilter(*signal.butter(4, 0.4), rng.normal(size=steps)), np.zeros(steps)
+    for t in range(2, steps):
+        x[t] = 1.48 * x[t - 1] - 0.94 * x[t - 2] - 1.6 * x[t - 1] ** 3 / (20 + x[t - 1] ** 2) + 0.3 * force[t - 1]
+    return track_of(rng.normal(x, 0.003), rng.normal(force, 0.003))
+
+
+def gases(steps: int, rng: np.random.Generator) -> Track:
+    """Two concentrations that step, from sixteen slow and curved sensors that drift together."""
+    rig, count = np.random.default_rng(0), steps // 40 + 1
+    levels = (rng.uniform(size=(count, 2)) * (rng.random((count, 2)) < 0.55)).repeat(40, 0)[:steps]
+    responses = (0.05 + levels @ rig.gamma(2, 0.5, (2, 16))) ** rig.uniform(0.3, 0.7, 16)
+    slow = np.column_stack(list(map(lagged, responses.T, rig.uniform(0.8, 0.97, 16))))
+    drift = rng.normal(0, 0.0012, (steps, 3)).cumsum(0) @ rig.normal(size=(3, 16))
+    return track_of(levels, rng.normal(slow * np.exp(drift), 0.01))
+
+
+def crowded(steps: int, rng: np.random.Generator) -> Track:
+    """Two hundred weak channels that lag the state, share slow noise, and drift."""
+    rig, states = np.random.default_rng(0), signal.lfilter([0.3], [1, -1.3, 0.4], rng.normal(size=(steps, 2)), axis=0)
+    signals = 0.6 * np.tanh(0.5 * lagged(states, 0.7) @ rig.normal(size=(2, 200)))
+    shared = lagged(rng.normal(size=(steps, 12)), 0.85, 0.25) @ rig.normal(size=(12, 200))
+    drift = rng.normal(0, 0.02, (steps, 200)).cumsum(0)
+    return track_of(states, signals + shared + drift + rng.standard_t(5, (steps, 200)))
+
+
 STANDARD = {
     name: getattr(simulators, name)()
     for name in ("linear", "growth", "volatility", "oscillator", "lorenz", "terrain", "spikes", "ranges")
@@ -124,6 +172,10 @@ DEVELOPMENT = {
     "inertia": inertia,
     "feedthrough": feedthrough,
     "jumps": jumps,
+    "muscles": muscles,
+    "spring": spring,
+    "gases": gases,
+    "crowded": crowded,
 }
 # No design choice was made on these.
 CONFIRMATION = {
