@@ -4,6 +4,7 @@ The backward pass only reweights the atoms that the forward pass left, so a path
 Sampling paths and finding the likeliest are then the algorithms of a hidden Markov model, linear in the length.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -55,6 +56,17 @@ class Flexible(Protocol):
 
     @property
     def is_flexible(self) -> bool: ...
+
+
+@runtime_checkable
+class Tabulated(Protocol):
+    """A transition with a table of the moves between some evenly spaced atoms, which paths can read directly."""
+
+    @property
+    def atoms(self) -> Array: ...
+
+    def moves_into(self, chosen: Array, control: Array, elapsed: float) -> Array:
+        """(chosen, atom) the chance of reaching each of the `chosen` atoms from every one."""
 
 
 class Update(Protocol[B]):
@@ -148,7 +160,8 @@ class WeightedFilter(Reversible[B]):
         return Points.gather(beliefs, count, self._resolution)
 
     def backward(self, before: B, predicted: B, later: B, control: Array, elapsed: float) -> B:
-        return replace(before, weights=self._earlier(before, predicted, later.weights, control, elapsed))
+        weights = self.transition.backward(before, predicted, later.weights, control, elapsed)
+        return replace(before, weights=np.asarray(weights / weights.sum(), before.weights.dtype))
 
     def sample_paths(self, state: Latest[B], rows: Rows, count: int, rng: np.random.Generator) -> Array:
         """Backward sampling (Godsill, Doucet and West 2004)."""
@@ -170,36 +183,62 @@ class WeightedFilter(Reversible[B]):
         cloud = self.gather((step.filtered for step in steps), len(steps))
         kept = np.argsort(-smoothed, 1)[:, :count]
         places = np.take_along_axis(cloud.points, kept[:, None], 2).mT
-        # An atom's weight is a mass. Where atoms crowd together, the same mass means a higher density.
         log_masses = np.log(np.take_along_axis(cloud.weights, kept, 1).clip(1e-30))
-        crowding = Density(cloud.recover(self.space, 8), self.space).log_density(places) - log_masses
+        # An atom's weight is a mass. Where atoms crowd together, the same mass means a higher density.
+        crowding = np.zeros(kept.shape)
+        if len(uneven := np.flatnonzero([not self._is_tabulated(step.filtered) for step in steps])):
+            density = Density(cloud[uneven].recover(self.space, 8), self.space)
+            crowding[uneven] = density.log_density(places[uneven]) - log_masses[uneven]
         scores, links = log_masses[-1] + crowding[-1], []
         for t in range(len(rows) - 1, 0, -1):
-            options = scores[:, None] + np.log(self._origins(steps, rows, t, kept[t])[:, kept[t - 1]].clip(1e-30))
-            links.append(options.argmax(0))
-            scores = options.max(0) + crowding[t - 1]
+            scores, link = _best_links(scores, plain(self._origins(steps, rows, t, kept[t]), np.float32), kept[t - 1])
+            scores += crowding[t - 1]
+            links.append(link)
         path = [scores.argmax()]
         for link in reversed(links):
             path.append(link[path[-1]])
         return np.asarray(places[np.arange(len(rows)), path], float)
 
     def _origins(self, steps: Sequence[Step[B]], rows: Rows, t: int, chosen: Array) -> Array:
-        """For each `chosen` atom of row t, weights on the atoms of the row before."""
-        before, step = steps[t - 1].filtered, steps[t]
+        """For each `chosen` atom of row t, weights on the atoms of the row before, in proportion only."""
+        before, step, move = steps[t - 1].filtered, steps[t], (rows.controls[t], rows.elapsed[t])
+        if step.is_fresh:
+            return np.broadcast_to(before.weights, (len(chosen), len(before.weights)))
+        if self._table and self._is_tabulated(before) and self._is_tabulated(step.predicted):
+            return np.asarray(self._table.moves_into(chosen, *move) * before.weights)
         alone = np.zeros((len(chosen), len(before.weights)), np.float32)
         alone[np.arange(len(chosen)), chosen] = 1
-        if step.is_fresh:
-            return np.broadcast_to(before.weights, alone.shape)
-        return self._earlier(before, step.predicted, alone, rows.controls[t], rows.elapsed[t])
+        return self.transition.backward(before, step.predicted, alone, *move)
 
-    def _earlier(self, before: B, predicted: B, later: Array, control: Array, elapsed: float) -> Array:
-        weights = self.transition.backward(before, predicted, later, control, elapsed)
-        return np.asarray(weights / weights.sum(-1, keepdims=True), before.weights.dtype)
+    def _is_tabulated(self, belief: B) -> bool:
+        return self._table is not None and belief.points is self._table.atoms
+
+    @cached_property
+    def _table(self) -> Tabulated | None:
+        return self.transition if isinstance(self.transition, Tabulated) else None
 
     @cached_property
     def _resolution(self) -> Resolution:
         whole, size = self.transition.resolution, self.space.size
         return whole._replace(blur=whole.blur[:size], fallback=whole.fallback[:size])
+
+
+@compiled
+def _best_links(scores: Array, origins: Array, kept: Array) -> tuple[Array, Array]:
+    """For each `kept` atom of a row, the best log score of a path on from it, and which later atom that goes to."""
+    best, links, peak = np.zeros(len(kept)), np.zeros(len(kept), np.intp), scores.max()
+    for later in range(len(scores)):
+        total = 1e-300
+        for atom in range(origins.shape[1]):
+            total += origins[later, atom]
+        odds = math.exp(scores[later] - peak)
+        for k in range(len(kept)):
+            option = odds * max(origins[later, kept[k]] / total, 1e-30)
+            if option > best[k]:
+                best[k], links[k] = option, later
+    for k in range(len(kept)):
+        best[k] = math.log(best[k])
+    return best, links
 
 
 @compiled

@@ -109,13 +109,15 @@ class Lattice:
 
     def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
         if before.points is self.atoms and predicted.points is self.atoms:
-            used = slice(len(before.weights)) if later.ndim == 1 else np.nonzero(later.any(0))[0]  # paths use few atoms
-            ratios = later[..., used] / (predicted.weights[used] + 1e-30)
-            return np.asarray(before.weights * (ratios @ self._matrix(control, elapsed)[:, used].T))
+            ratios = later / (predicted.weights + 1e-30)
+            return np.asarray(before.weights * (ratios @ self._matrix(control, elapsed)[:, :-1].T))
         if isinstance(predicted, Landed):
             predicted = predicted.particles
             later = self._taken_off(predicted, later)
         return self.beyond.backward(before, predicted, later, control, elapsed)
+
+    def moves_into(self, chosen: Array, control: Array, elapsed: float) -> Array:
+        return np.asarray(self._matrix(control, elapsed).T[chosen])
 
     def without(self, fold: int) -> "Lattice":
         return replace(self, motion=self.motion.without(fold), beyond=self.beyond.without(fold))
