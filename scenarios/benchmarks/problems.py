@@ -16,6 +16,10 @@ from kbfilter.simulators import Sensor, System, Track, gaussian, poisson
 Source = Callable[[int, np.random.Generator], Track]
 
 
+def lagged(values: np.ndarray, kept: float, gain: float | None = None) -> np.ndarray:
+    return signal.lfilter([1 - kept if gain is None else gain], [1, -kept], values, axis=0)
+
+
 def wandering(sensor: Sensor) -> System:
     return System({"east": 0, "north": 0}, lambda x, u: x - 0.01 * x**3, 0.25, sensor)
 
@@ -32,7 +36,7 @@ def clutter() -> System:
 def drifting(steps: int, rng: np.random.Generator) -> Track:
     """The sensor's error persists from row to row."""
     track = simulators.oscillator(ripple=0.1).simulate(steps, rng)
-    errors = signal.lfilter([0.2], [1, -0.9], rng.standard_normal(track.states.shape), axis=0)
+    errors = lagged(rng.standard_normal(track.states.shape), 0.9, 0.2)
     return track._replace(observations=pd.DataFrame(track.states.to_numpy() + errors).add_prefix("sensor"))
 
 
@@ -104,7 +108,7 @@ def van_der_pol() -> System:
 def jumps(steps: int, rng: np.random.Generator) -> Track:
     """A level that mostly creeps and now and then leaps, seen through a sensor that saturates."""
     moves = rng.normal(0, np.where(rng.random(steps) < 0.05, 1.5, 0.05))
-    level = signal.lfilter([1], [1, -0.97], moves)
+    level = lagged(moves, 0.97, 1)
     return Track(pd.DataFrame({"level": level}), pd.DataFrame({"sensor0": rng.normal(level, 0.5).clip(-2, 2)}), None)
 
 
@@ -112,10 +116,6 @@ def delayed(steps: int, rng: np.random.Generator) -> Track:
     """Readings arrive two rows late, and a third of them not at all."""
     track = replace(simulators.linear(), sensor=gaussian(lambda x: x, 0.4)).simulate(steps, rng)
     return track._replace(observations=track.observations.shift(2).mask(rng.random((steps, 2)) < 0.3))
-
-
-def lagged(values: np.ndarray, kept: float, gain: float | None = None) -> np.ndarray:
-    return signal.lfilter([1 - kept if gain is None else gain], [1, -kept], values, axis=0)
 
 
 def track_of(states: np.ndarray, readings: np.ndarray) -> Track:

@@ -139,6 +139,7 @@ def test_a_slow_error_is_tracked_as_a_hidden_state():
 
     default, gaussian = (kb.KernelBayesFilter(rng=0, rule=rule).fit(*run(0)) for rule in ("auto", "gaussian"))
     assert "hidden errors" in gaussian.candidates_["share"].idxmax()
+    assert default.candidates_["share"].filter(like="hidden errors").sum() > 1 / 3  # a decoder has the rest
     states, readings = run(1)
     for model in (default, gaussian):
         assert rmse(model.filter(readings).mean(), states) < 0.8  # 0.94 for a filter that takes the error as white

@@ -16,7 +16,7 @@ SPANS = np.array([1.0, 3.0, 9.0, 27.0, 81.0])
 """Coldness is the share of the last so many rows that was not seen, for each of these spans."""
 
 WILD = 3  # a reading this many ranges beyond the training range counts as missing
-SKEWED = 1.0
+SKEWED = 1.0  # the skewness from which an upper tail counts as long
 OFTEN = 0.02  # where a channel is missing more often than this, its being missing is an input too
 
 
@@ -77,8 +77,9 @@ def _zeros_of_sizes(examples: Examples) -> Array:
 
 
 def _columns(rows: Rows, angles: Array, zeros: Array) -> Array:
-    readings = np.where(np.isnan(zeros), rows.observations, np.sqrt(np.maximum(rows.observations - zeros, 0)))
-    values = np.concatenate([readings, rows.controls], 1, dtype=float)
+    values = np.concatenate([rows.observations, rows.controls], 1, dtype=float)
+    if len(sizes := np.flatnonzero(np.isfinite(zeros))):
+        values[:, sizes] = np.sqrt(np.maximum(values[:, sizes] - zeros[sizes], 0))
     return np.ascontiguousarray(lift(values.T, angles).T)
 
 

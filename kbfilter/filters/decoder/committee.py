@@ -27,6 +27,7 @@ ORDER, FEW_CHANNELS = 8, 16  # poles are identified only for few channels
 LONGEST_SPAN = 150
 FRESH_ERROR = 0.3  # each learner is taken to make this much more squared error on a new run, in a way of its own
 LEAST_SHARE = 0.05
+CONSOLATION = 0.01  # shared among all, so that those which earn nothing can still be ranked, and can disagree
 POOLING = 0.9  # discounts the network's held-out loss, as it gains most from averaging the folds' models
 JITTER = 0.4  # of the network's inputs, as a share of the error that the others leave
 
@@ -110,7 +111,7 @@ class Recruitment:
         discounts = np.sqrt(np.r_[np.ones(len(fits)), POOLING if has_network else 1])
         products = self.runs.error_products(estimates) * np.outer(discounts, discounts)
         shares = shares_by_covariance(products + FRESH_ERROR * np.diag(products.diagonal()))
-        shares += LEAST_SHARE / 5 * shares_by_loss(products.diagonal(), 1)
+        shares += CONSOLATION * shares_by_loss(products.diagonal(), 1)
         # The linear estimate is there anyway, and the best two of the rest stay so that they can disagree.
         is_kept = np.r_[True, shares[1:] >= min(LEAST_SHARE, np.sort(shares[1:])[-2])]
         learners = tuple(fit.model for fit, kept in zip(fits, is_kept[1:], strict=True) if kept)

@@ -42,7 +42,7 @@ class Link:
         """The weights, means and covariances at this row."""
         assert later.covariances is not None
         shares, white, follows = self.origins(later.points.T)
-        weights, gaps, within, between = _pooled(shares * later.weights, white, follows, later.covariances)
+        weights, gaps, within, between = _pooled(shares * later.weights + 1e-300, white, follows, later.covariances)
         change = self.whiteners @ within @ self.whiteners.mT + between
         means = self.before.points.T + (self.gains @ gaps)[..., 0]
         return weights, means, self.before.covariances + self.gains @ change @ self.gains.mT
@@ -87,7 +87,7 @@ def _shifted(points: Array, matrices: Array, chosen: Array, steps: Array) -> Arr
 
 @compiled
 def _inverted(roots: Array) -> Array:
-    """Lower triangles, by forward substitution."""
+    """Lower triangles, by forward substitution. `whiten` would not do, as a prediction may have no variance at all."""
     inverses = np.zeros(roots.shape)
     for k in range(len(roots)):
         for i in range(roots.shape[1]):
@@ -141,12 +141,12 @@ def _pooled(masses: Array, white: Array, follows: Array, covariances: Array) -> 
     within, between = np.zeros((count, size, size)), np.zeros((count, size, size))
     for k in range(count):
         for p in range(points):
-            weights[k] += masses[k, p] + 1e-300
+            weights[k] += masses[k, p]
         for p in range(points):
             for i in range(size):
-                gaps[k, i, 0] += (masses[k, p] + 1e-300) / weights[k] * white[k, p, i]
+                gaps[k, i, 0] += masses[k, p] / weights[k] * white[k, p, i]
         for p in range(points):
-            share = (masses[k, p] + 1e-300) / weights[k]
+            share = masses[k, p] / weights[k]
             for i in range(size):
                 for j in range(size):
                     within[k, i, j] += share * follows[p] * covariances[p, i, j]
