@@ -1,4 +1,4 @@
-"""Models and trackers that release 0.1.0 stored carry on as well as they did then.
+"""Models and trackers that earlier releases stored carry on as well as they did then.
 
 Beside each file is a CSV of the rows that follow: readings `y`, controls `u`, true states `x`, and that release's
 mean, sd and log density at the truth. Never regenerate either.
@@ -14,9 +14,10 @@ import xarray as xr
 
 import kbfilter as kb
 
-FOLDER = Path(__file__).parents[1] / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 SEEN = 30  # rows before a tracker was saved
 HORIZON = 3
+NLL_TOLERANCE = {"format-1": 0.05, "format-2": 0.15}  # a migration may replace a retired part by the nearest new one
 
 
 def drift(states, control):
@@ -44,7 +45,7 @@ def cauchy_kernel(a, b):
 
 
 # Each file, with the user's own code that it needs. A "fitted" file is a model.
-CASES = {
+FORMAT_1 = {
     "fitted-history": {},  # two history decoders share the mix with a filter
     "fitted-lattice-controls": {},
     "fitted-series": {},
@@ -74,7 +75,54 @@ CASES = {
     "tracker-whitened": {},
     "tracker-zoned-dates": {},  # a gap and a change of the clocks follow the save
 }
-RELEASED_CLASSES = """
+FORMAT_2 = {
+    "fitted-chain": {},
+    "fitted-decoder": {},  # a soft sensor, whose decoder has no network
+    "fitted-decoder-classes": {},  # text classes, which the CSV gives as their places in sorted order
+    "fitted-decoder-network": {},
+    "fitted-gaussian": {},
+    "fitted-iw": {},
+    "fitted-series": {},
+    "tracker-chain": {},
+    "tracker-class-angle-bounds": {},
+    "tracker-decoder-angle": {},
+    "tracker-decoder-coordinates": {},
+    "tracker-decoder-gaps": {},  # saved while a channel is missing
+    "tracker-decoder-known-states": {},  # saved three rows after a known state
+    "tracker-decoder-network": {},
+    "tracker-decoder-prior": {},  # saved before its first row
+    "tracker-invariants": {},
+    "tracker-joint-branches": {},
+    "tracker-joint-patches": {},
+    "tracker-kalman-rule": {},
+    "tracker-kbr-controls": {},
+    "tracker-offsets": {},  # known states have shown that the sensor is off
+    "tracker-pinned": {},  # saved on a known state
+    "tracker-products": {},
+    "tracker-series-lags": {},
+    "tracker-series-months": {},
+    "tracker-series-weeks": {},
+    "tracker-shifted-channel": {},  # one of eight channels has been off since row 10
+    "tracker-window": {},  # the reading of time 28 has not come yet
+}
+# Files of format 1 that were loaded and saved again. Some tags come about in no other way.
+MIGRATED = """
+    fitted-history tracker-given-gaussian tracker-given-likelihood tracker-herded-sum-rule tracker-history
+    tracker-laplace-kernel tracker-locator tracker-matern-kernel tracker-model-sum-rule tracker-own-kernel
+    tracker-saturation tracker-series tracker-whitened
+"""
+FORMAT_2 |= {name.replace("-", "-migrated-", 1): FORMAT_1[name] for name in MIGRATED.split()}
+CASES = {f"format-1/{name}": code for name, code in FORMAT_1.items()}
+CASES |= {f"format-2/{name}": code for name, code in FORMAT_2.items()}
+TRAINING_ROWS = {  # of the models that did not have 400
+    "format-2/fitted-decoder": 600,
+    "format-2/fitted-decoder-classes": 500,
+    "format-2/fitted-decoder-network": 600,
+    "format-2/fitted-iw": 200,
+    "format-2/fitted-series": 500,
+}
+
+FORMAT_1_TAGS = """
     Analogues Basis BayesUpdate Belief Candidate Carry ChannelNoise Clock Columns Committee CountSensor Decoder
     DensityUpdate Ensemble ExampleObservations Filter Fitted GaussianKernel GivenMotion GivenSensor HerdedSumRule
     HistoryFilter Innovations KalmanDecoder KalmanSumRule KalmanUpdate LagMotion LaplaceKernel Lattice LearnedMotion
@@ -82,10 +130,25 @@ RELEASED_CLASSES = """
     ReadingSensor Region Regression RevealUpdate Role RunningAverages SaturatingSensor Schema SensorBank ShiftUpdate
     Space SumRule Tiling TrainingAtoms Trend Usage Watch Widening
 """
+FORMAT_2_TAGS = """
+    adaptation analogues backlog basis bayes-update belief candidate chain channel-noise checkpoint class-moves clock
+    columns committee count-sensor decoder decoder-channels decoder-committee decoder-panel decoder-readout
+    decoder-spread decoder-state decoder-targets density-update ensemble example-observations feature-belief filter-bank
+    filtered-readout fitted forest frozen-check gaussian-atoms gaussian-filter gaussian-kernel given-motion given-sensor
+    herded-sum-rule history-decoder history-decoder-state invariants joint-branches joint-layout joint-patches
+    joint-sensor kalman-decoder kalman-sum-rule kalman-update kernel-readout lag-motion laplace-kernel latest-belief
+    lattice learned-motion linear-readout locator low-rank-features matern-kernel missed-belief mixture model-sum-rule
+    moment monitor months motion-errors noise-check noise-draws novelty offsets particles pinned-belief position
+    power-transform product-kernel products progress reading-sensor recurrent-network region regression
+    relocating-filter reveal-update role running-averages saturating-sensor schema screen screen-state sensor-bank
+    sensor-errors sensor-moments series-blend shift-check space structural-filter structural-state structure
+    structure-moments sum-rule tiling training-atoms trend unguided-learner usage weeks weighted-filter whitened-filter
+    whitened-state widening
+"""
 
 
 def read_rows(case):
-    rows = pd.read_csv(FOLDER / f"{case}.csv")
+    rows = pd.read_csv(FIXTURES / f"{case}.csv")
     if "date" in rows:
         return rows.set_index(pd.DatetimeIndex(pd.to_datetime(rows["date"], utc=True)).tz_convert("Europe/Paris"))
     return rows.set_index("time") if "time" in rows else rows.set_axis(pd.RangeIndex(SEEN, SEEN + len(rows)))
@@ -130,8 +193,8 @@ def rms(values):
 @pytest.mark.parametrize("case", CASES)
 def test_a_released_file_carries_on_as_it_did(case):
     rows = read_rows(case)
-    mean, _, log_density = carry_on(as_tracker(kb.load(FOLDER / f"{case}.nc", **CASES[case])), rows)
-    assert log_density.mean() >= rows["log_density"].mean() - 0.05
+    mean, _, log_density = carry_on(as_tracker(kb.load(FIXTURES / f"{case}.nc", **CASES[case])), rows)
+    assert log_density.mean() >= rows["log_density"].mean() - NLL_TOLERANCE[Path(case).parent.name]
     assert rms(misses(mean, rows)) < 0.3
     assert rms(misses(mean, rows)[0]) < 0.5  # a lost belief shows here, as most first rows have no reading
 
@@ -139,7 +202,7 @@ def test_a_released_file_carries_on_as_it_did(case):
 @pytest.mark.parametrize("case", CASES)
 def test_a_released_file_forecasts_and_is_saved_again_unchanged(case, tmp_path):
     rows = read_rows(case).iloc[:HORIZON]
-    loaded = kb.load(FOLDER / f"{case}.nc", **CASES[case])
+    loaded = kb.load(FIXTURES / f"{case}.nc", **CASES[case])
     loaded.save(tmp_path / "again.nc")
     first, second = as_tracker(loaded), as_tracker(kb.load(tmp_path / "again.nc", **CASES[case]))
     ahead, again = (tracker.forecast(HORIZON, columns(rows, "u")) for tracker in (first, second))
@@ -149,24 +212,47 @@ def test_a_released_file_forecasts_and_is_saved_again_unchanged(case, tmp_path):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.startswith("fitted")])
+@pytest.mark.parametrize("case", [case for case in CASES if "/fitted" in case])
 def test_a_released_model_smooths_and_keeps_its_record(case):
-    rows, model = read_rows(case).iloc[:40], kb.load(FOLDER / f"{case}.nc")
+    rows, model = read_rows(case).iloc[:40], kb.load(FIXTURES / f"{case}.nc")
     readings, truth = columns(rows, "y"), columns(rows, "x")
     path = (readings if truth is None else truth).to_numpy()
     smoothed = model.smooth(readings, columns(rows, "u")).mean().to_numpy()
-    assert rms(smoothed - path) < rms(columns(rows, "mean_").to_numpy() - path)
-    assert model.candidates_["share"].sum() == pytest.approx(1) and model.usage_.rows == 400
+    # Where the readings cause the state, as in the decoders' files, later ones have nothing to add.
+    allowed = 1.1 if "decoder" in case else 1
+    assert rms(smoothed - path) < allowed * rms(columns(rows, "mean_").to_numpy() - path)
+    assert model.candidates_["share"].sum() == pytest.approx(1) and model.usage_.rows == TRAINING_ROWS.get(case, 400)
 
 
 def test_a_released_tracker_keeps_its_dates_and_their_zone():
-    ahead = kb.load(FOLDER / "tracker-zoned-dates.nc").forecast(1).time.to_index()
+    ahead = kb.load(FIXTURES / "format-1/tracker-zoned-dates.nc").forecast(1).time.to_index()
     assert ahead[0] == pd.Timestamp("2026-03-28 06:00", tz="Europe/Paris") and str(ahead.tz) == "Europe/Paris"
 
 
-def test_the_files_hold_every_released_class():
+def test_a_released_tracker_takes_a_late_reading_into_its_window():
+    low, high = (kb.load(FIXTURES / "format-2/tracker-window.nc").step({"y0": y}, time=28.0) for y in (-1, 1))
+    assert low.time == high.time == SEEN - 1
+    assert low.mean().item() < high.mean().item() - 0.1
+
+
+def test_a_released_result_keeps_its_classes_angles_bounds_and_dates():
+    rows = read_rows("format-2/result-class-angle-bounds")
+    result = kb.load(FIXTURES / "format-2/result-class-angle-bounds.nc")
+    assert list(result.time.to_index()) == list(rows.index)
+    np.testing.assert_allclose(result.mean(), columns(rows, "mean_"), atol=1e-4)
+    np.testing.assert_allclose(result.std(), columns(rows, "sd_"), atol=1e-4)
+    np.testing.assert_allclose(result.log_density(columns(rows, "x").to_numpy()), rows["log_density"], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("folder", "tags", "count"),
+    [("format-1", FORMAT_1_TAGS, 58), ("format-2", FORMAT_2_TAGS, 109)],
+    ids=["format-1", "format-2"],
+)
+def test_the_files_hold_every_released_class(folder, tags, count):
     found = set()
     for case in CASES:
-        tree = json.loads(xr.load_dataset(FOLDER / f"{case}.nc")["tree"].to_numpy().tobytes())
-        found |= {node["class"] for node in tree["nodes"] if "class" in node}
-    assert found == set(RELEASED_CLASSES.split()) and len(found) == 58
+        if case.startswith(folder):
+            tree = json.loads(xr.load_dataset(FIXTURES / f"{case}.nc")["tree"].to_numpy().tobytes())
+            found |= {node["class"] for node in tree["nodes"] if "class" in node}
+    assert found == set(tags.split()) and len(found) == count
