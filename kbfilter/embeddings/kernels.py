@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
 
-from kbfilter.core.arrays import Array, evenly
+from kbfilter.core.arrays import Array, evenly, whiten
 from kbfilter.core.errors import InputError
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import TURN, lift
@@ -152,12 +152,20 @@ class GaussianKernel(RadialKernel):
 
     def blurred(self, a: Array, b: Array, covariance: Array) -> Array:
         """E k(a, b + noise) for Gaussian noise of this `covariance`, in closed form (Nishiyama et al. 2020)."""
+        height, whitener = self.convolved(covariance)
+        return np.asarray(height * GaussianKernel()(a @ whitener.T, b @ whitener.T))
+
+    def convolved(self, covariances: Array) -> tuple[Array, Array]:
+        """The height c (...) and whitener W (..., d, d) with which E k(a, b + noise) = c exp(−|W (a − b)|²).
+
+        For noise of covariance Σ (..., d, d) and H = diag(bandwidth²), WᵀW = (H + 2Σ)⁻¹ and c² = |H| / |H + 2Σ|.
+        """
         if np.isfinite(self._settings[1]).any():
             raise InputError("Gaussian noise has no closed form under a kernel with angles")
-        own = np.broadcast_to(self._settings[0] ** 2, a.shape[1])
-        root = np.linalg.cholesky(np.diag(own) + 2 * covariance)
-        whitener = np.linalg.inv(root).T
-        return np.asarray(np.sqrt(own).prod() / root.diagonal().prod() * GaussianKernel()(a @ whitener, b @ whitener))
+        bandwidths = np.broadcast_to(self._settings[0], covariances.shape[-1])
+        whiteners = whiten(np.diag(bandwidths**2) + 2 * covariances)
+        heights = (bandwidths * np.diagonal(whiteners, axis1=-2, axis2=-1)).prod(-1)
+        return heights, whiteners
 
 
 @stored("laplace-kernel")

@@ -17,10 +17,12 @@ from kbfilter.data.arguments import as_corner, as_count, as_path, as_points, as_
 from kbfilter.data.frame import Frame, gathered, without_zone
 from kbfilter.embeddings.classes import class_masses, log_spike_height, spikes
 from kbfilter.embeddings.embedding import Embedding, as_orders
+from kbfilter.embeddings.kernels import Kernel
 from kbfilter.embeddings.space import TURN, Space
 from kbfilter.embeddings.units import in_user_units
 from kbfilter.io import files, results
-from kbfilter.recovery import boxes, marginals, masses, modes, moments
+from kbfilter.posterior import matching
+from kbfilter.recovery import boxes, discrepancy, marginals, masses, modes, moments
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.series import Series
 
@@ -173,6 +175,25 @@ class Posterior:
         """(time,), in nats."""
         spiked = log_spike_height(self.space) - self.space.is_discrete.sum() / 2
         return self.frame.label(moments.entropy(self._density) + spiked + self.space.log_volume, name="entropy")
+
+    def mmd(self, other: "Posterior", kernel: Kernel | None = None) -> xr.DataArray:
+        """The maximum mean discrepancy (time,) from `other`, which is 0 where the two densities are the same.
+
+        other: a posterior of the same states at the same times, each in any order.
+        kernel: on points (n, state) in the states' own units, ordered as in `self.states`. The default is Gaussian, and
+            half a standard deviation of the training states wide, or half a radian. A built-in kernel is given each
+            angle's period; a function of your own must be periodic itself.
+
+        It is exact for a `GaussianKernel` on states with no angles or bounds, and otherwise by quadrature.
+        """
+        if not isinstance(other, Posterior):
+            raise InputError(f"mmd compares with another Posterior, not a {type(other).__name__}")
+        states = matching.state_order(self.frame.columns, other.frame.columns)
+        steps = matching.step_order(self.frame, other.frame)
+        space = matching.shared_space(self.space, other.space.select(states), self.states)
+        kernel = matching.kernel_on(space, kernel, self._density)
+        distances = discrepancy.mmd(self._density, other._density[steps].marginal(states), kernel, space)
+        return self.frame.label(distances, name="mmd")
 
     def map(self) -> xr.DataArray:
         """The highest point of the density (time, state)."""
