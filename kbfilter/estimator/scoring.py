@@ -30,7 +30,9 @@ def evaluate(runner: Runner, runs: Sequence[Run], smooth: bool) -> xr.Dataset:
     fitted, states = runner.fitted, runner.fitted.schema.states
     truth, runs = np.concatenate([fitted.schema.truth(run) for run in runs]), [run.without_truth() for run in runs]
     outcomes = runner.smoothed(runs, None) if smooth else [outcome for _, outcome in runner.filtered(runs)]
-    seen = [found for found, _ in runner.each(runs, lambda rows, shown: (fitted.baseline(rows)[shown], rows[shown]))]
+    baseline = fitted.baseline.smooth if smooth else fitted.baseline.filter
+    decoded = runner.each(runs, lambda rows, shown: (baseline(rows, runner.prior)[shown], rows[shown]))
+    seen = [found for found, _ in decoded]
     mixtures = {
         "kbfilter": chain([part.mixture for series, _ in outcomes for part in series.parts]),
         "kalman decoder": chain([mixture for mixture, _ in seen]),
