@@ -58,6 +58,37 @@ def test_each_fold_is_scored_by_a_model_that_never_saw_it():
         assert report["nll"].sel(fold=1) == pytest.approx(-alone.score(states[150:], readings[150:]))
 
 
+def modes(labels, codes):
+    readings = np.random.default_rng(0).normal(codes, 0.1)
+    return pd.DataFrame({"mode": np.array(labels)[codes]}), readings
+
+
+@pytest.mark.parametrize("labels", [["idle", "run", "fault"], [0, 1, 2]])
+def test_rows_of_a_class_that_one_fold_holds_are_counted_and_not_scored(labels):
+    codes = np.arange(300) // 10 % 2
+    codes[270:285] = 2
+    report = kb.KernelBayesFilter("chain", discrete=["mode"], rng=0).cross_validate(*modes(labels, codes), folds=3)
+    assert list(report["new_class_rows"]) == [0, 0, 15] and list(report["rows"]) == [100, 100, 85]
+    assert (report["nll"] < 0.2).all()
+    assert (report["state_scores"].sel(state_metric="accuracy") > 0.95).all()
+
+
+def test_a_fold_that_holds_only_a_new_class_has_no_scores():
+    model = kb.KernelBayesFilter("chain", discrete=["mode"], rng=0)
+    codes = np.r_[np.full(100, 2), np.arange(200) // 10 % 2]
+    report = model.cross_validate(*modes(["idle", "run", "fault"], codes), folds=3)
+    assert list(report["rows"]) == [0, 100, 100] and list(report["nll"].isnull()) == [True, False, False]
+
+
+def test_a_fold_whose_training_rows_are_of_one_class_has_no_scores():
+    model = kb.KernelBayesFilter("chain", discrete=["mode"], rng=0)
+    codes = np.r_[np.zeros(200, int), np.arange(100) // 10 % 2]
+    report = model.cross_validate(*modes(["fine", "fault"], codes), folds=3)
+    assert list(report["rows"]) == [100, 100, 0] and list(report["nll"].isnull()) == [False, False, True]
+    with pytest.raises(kb.InputError, match="no fold can be scored"):
+        model.cross_validate(*modes(["idle", "run"], np.arange(200) // 100), folds=2)
+
+
 def test_scikit_learn_can_search_the_settings():
     selection = pytest.importorskip("sklearn.model_selection")
     search = selection.GridSearchCV(kb.KernelBayesFilter("gaussian", rng=0), {"power": [0.1, 1.0]}, cv=2)

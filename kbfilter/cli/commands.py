@@ -59,6 +59,8 @@ def run_validate(options: Namespace) -> None:
     model, runs, _ = _unfitted(options)
     report = model.cross_validate(**inputs.by_role(runs), folds=options.folds, by=options.by, smooth=options.smooth)
     print(tables_of({"fold": report["scores"].sel(estimator="kbfilter"), "state": report["state_scores"].mean("fold")}))
+    if left_out := int(report["new_class_rows"].sum()):
+        print(f"\nRows not scored, as no other fold holds their class: {left_out:,}")
 
 
 def _unfitted(options: Namespace) -> tuple[KernelBayesFilter, list[roles.TableRun], dict[str, Any]]:

@@ -3,3 +3,7 @@
 
 class InputError(ValueError):
     """Something that the caller passed cannot be used. The message says what, and how to fix it."""
+
+
+class OneClassError(InputError):
+    """The training states are discrete and never change. Cross-validation goes on without such a fold."""

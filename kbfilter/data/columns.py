@@ -128,6 +128,18 @@ class Columns:
             )
         return np.where(codes < 0, np.nan, codes)
 
+    def has_new_class(self, table: Table) -> Array:
+        """(row,) whether a discrete column holds a class that is not one of its own."""
+        is_new = np.zeros(len(table.values), bool)
+        for column, theirs in enumerate(self._order(table, "")):
+            if theirs in table.texts and self.is_text(column):
+                cells = table.texts[theirs]
+                is_new |= pd.notna(cells) & ~np.isin(cells.astype(str), self.classes[column])
+            elif len(codes := self.codes(column)):
+                cells = table.values[:, theirs]
+                is_new |= np.isfinite(cells) & ~np.isin(cells, [*codes, *self.sentinels[column]])
+        return is_new
+
     def discretised(self, space: Space) -> Space:
         """The `space` of these columns, told of their classes."""
         codes = [(self.codes(j) - space.centre[j]) / space.scale[j] for j in range(len(self.classes))]

@@ -32,6 +32,12 @@ class Table:
         times, texts = None if self.times is None else self.times[rows], self.texts.items()
         return replace(self, values=self.values[rows], times=times, sequence=None, texts={k: t[rows] for k, t in texts})
 
+    def blanked(self, is_blank: Array) -> "Table":
+        """With nothing in the rows that `is_blank` (row,) marks."""
+        values = np.where(is_blank[:, None], np.nan, self.values)
+        texts = {k: np.where(is_blank, np.array(None), cells) for k, cells in self.texts.items()}
+        return replace(self, values=values, texts=texts)
+
     def spread(self, rows: Array, times: "pd.Index[Any]") -> "Table":
         """With its own rows at these places among the `times`, and nothing in the others."""
         values = np.full((len(times), self.values.shape[1]), np.nan)

@@ -366,6 +366,8 @@ class KernelBayesFilter:
         """`evaluate`'s scores on each `fold`, from a fit on the others with these settings. This model is unchanged.
 
         A fold is some whole runs, or a block of time from every run. The default is by run where there are enough.
+        Rows of a class that the other folds lack are not scored, and `new_class_rows` counts them. A fold has NaN
+        scores if that leaves it no row, or if the others hold only one class.
         """
         runs = read_batch(states=states, observations=observations, controls=controls).runs
         return scoring.cross_validate(lambda own: Runner(self._learned(own), self._code), runs, folds, by, smooth)

@@ -9,9 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from kbfilter.core.arrays import Array, evenly
-from kbfilter.core.errors import InputError
+from kbfilter.core.errors import InputError, OneClassError
 from kbfilter.core.threads import one_thread
 from kbfilter.data.arguments import as_count
+from kbfilter.data.columns import Columns
 from kbfilter.data.sequences import Run
 from kbfilter.data.stretches import with_worst_stretches
 from kbfilter.embeddings.belief import Rows
@@ -84,12 +85,41 @@ def cross_validate(
     if by == "run" and len(runs) < 2:
         raise InputError("cross-validating by run needs two or more runs; use by='time'")
     splits = _by_run(runs, min(folds, len(runs))) if by == "run" else _by_time(runs, folds)
-    reports = []
-    for training, held in splits:
-        scores = evaluate(fit(training), held, smooth)
+    reports = {}
+    counts: list[float] = []
+    for fold, (training, held) in enumerate(splits):
+        try:
+            runner = fit(training)
+        except OneClassError:
+            counts.append(np.nan)
+            continue
+        scorable, left_out = _without_new_classes(held, runner.fitted.schema.states.columns)
+        counts.append(left_out)
+        if left_out and not any(np.isfinite(runner.fitted.schema.truth(run)).all(1).any() for run in scorable):
+            continue
+        scores = evaluate(runner, scorable, smooth)
         kept = scores[[*METRICS, "scores", "state_scores", "level_coverage"]]
-        reports.append(kept.assign(rows=scores.sizes["row"]))
-    return xr.concat(reports, pd.RangeIndex(len(reports), name="fold"), coords="minimal").assign_attrs(by=by)
+        reports[fold] = kept.assign(rows=scores.sizes["row"])
+    if not reports:
+        raise InputError("no fold can be scored: for each, the others hold only one class, or none of its classes")
+    joined = xr.concat(list(reports.values()), pd.Index(list(reports), name="fold"), coords="minimal")
+    joined = joined.reindex(fold=range(len(counts)), fill_value={"rows": 0})
+    return joined.assign(new_class_rows=("fold", counts)).assign_attrs(by=by)
+
+
+def _without_new_classes(runs: Sequence[Run], states: Columns) -> tuple[list[Run], int]:
+    """The runs with no truth where its class was not in training, and how many such rows there were.
+
+    A model gives that class no mass, so one such row would make the NLL infinite. Its readings are still filtered.
+    """
+    kept = []
+    count = 0
+    for run in runs:
+        table = run.tables["states"]
+        is_new = states.has_new_class(table)
+        kept.append(replace(run, tables=run.tables | {"states": table.blanked(is_new)}))
+        count += int(is_new.sum())
+    return kept, count
 
 
 def _by_run(runs: Sequence[Run], folds: int) -> Iterator[tuple[list[Run], list[Run]]]:

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from kbfilter.core.arrays import Array
-from kbfilter.core.errors import InputError
+from kbfilter.core.errors import OneClassError
 from kbfilter.embeddings.space import Space
 from kbfilter.filters.chain import Chain, ClassMoves
 from kbfilter.filters.points.update import DensityUpdate
@@ -42,7 +42,7 @@ class ChainFamily(Family[ChainSpec]):
     def starts(self) -> list[ChainSpec]:
         examples, count = self.examples, len(self._labelled[0])
         if count < 2 and examples.space.is_discrete.all():
-            raise InputError("the training states are all of one class, so there is nothing to tell apart")
+            raise OneClassError("the training states are all of one class, so there is nothing to tell apart")
         is_few = examples.space.is_discrete.all() or 2 <= count <= min(MOST_CLASSES, len(examples.known) / LEAST_VISITS)
         if not is_few or self.settings.motion or self.settings.memory:
             return []
