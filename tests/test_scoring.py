@@ -36,6 +36,18 @@ def test_scores_are_by_state_and_name_the_channel_behind_the_worst_stretch():
     assert worst["stretch_surprise"].sel(channel="y_b") > 4 > 2 > worst["stretch_surprise"].sel(channel="y_a")
 
 
+@pytest.mark.parametrize("delay", [0, 0.1])
+def test_a_sparse_truth_is_scored_only_beside_its_own_times(delay):
+    model = fitted()
+    states, readings = (table.rename_axis("time") for table in day(400, 1))
+    sparse = states[::20].set_axis(states.index[::20] + delay)
+    report = model.evaluate(sparse, readings)
+    rows = np.arange(20 if delay else 0, 400, 20)  # nothing is known before the first truth
+    assert list(report["row"]) == list(rows)
+    whole = model.evaluate(states, readings)
+    np.testing.assert_allclose(report["row_nll"].mean(), whole["row_nll"][rows].mean(), atol=0.05)
+
+
 def test_calibrating_on_a_harder_day_mends_the_error_bars():
     def drifting(seed):
         states, readings = day(600, seed)

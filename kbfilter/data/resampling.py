@@ -17,6 +17,7 @@ from kbfilter.data.times import labels_at, offsets
 from kbfilter.embeddings.space import TURN, Space
 
 BRIDGED = 2.5  # usual gaps, beyond which nothing is interpolated
+SPARSE = 4.5  # a truth whose usual gap spans more results than this is scored only beside its own times
 
 
 def interpolated(values: Array, times: Array, wanted: Array, periods: Array, is_discrete: Array) -> Array:
@@ -29,9 +30,7 @@ def interpolated(values: Array, times: Array, wanted: Array, periods: Array, is_
     if not len(times):
         return np.full((len(wanted), len(periods)), np.nan)
     usual = np.median(np.diff(times)) if len(times) > 1 else 0.0
-    after = times.searchsorted(wanted).clip(max=len(times) - 1)
-    before = (after - 1).clip(0)
-    nearest = np.where(wanted - times[before] < times[after] - wanted, before, after)
+    before, after, nearest = _neighbours(times, wanted)
     lines = np.column_stack([np.interp(wanted, times, line) for line in _unwrapped(values, periods).T])
     is_on_row = abs(times[nearest] - wanted) <= 1e-6 * usual
     is_between = (times[before] < wanted) & (wanted < times[after]) & (times[after] - times[before] <= BRIDGED * usual)
@@ -43,6 +42,29 @@ def path_at(values: Array, times: "pd.Index[Any]", wanted: "pd.Index[Any]", spac
     """As `interpolated`, for states in the user's units and their time labels."""
     periods = np.where(space.angles, TURN * space.scale, np.nan)
     return interpolated(values, offsets(times, wanted), offsets(wanted, wanted), periods, space.is_discrete)
+
+
+def is_scored(times: "pd.Index[Any]", wanted: "pd.Index[Any]") -> Array:
+    """(wanted,) which results can be judged by a truth that was logged at `times`.
+
+    Far between the times of a sparse truth, a score would measure the interpolation's error and not the filter's.
+    """
+    if min(len(times), len(wanted)) < 2:
+        return np.ones(len(wanted), bool)
+    logged = offsets(times, wanted)
+    results = offsets(wanted, wanted)
+    if np.median(np.diff(logged)) <= SPARSE * np.median(np.diff(results)):
+        return np.ones(len(wanted), bool)
+    *_, nearest = _neighbours(results, logged)
+    return np.isin(np.arange(len(results)), nearest)
+
+
+def _neighbours(times: Array, wanted: Array) -> tuple[Array, Array, Array]:
+    """The positions in `times` before, at or after, and nearest to each `wanted` time."""
+    after = times.searchsorted(wanted).clip(max=len(times) - 1)
+    before = (after - 1).clip(0)
+    nearest = np.where(wanted - times[before] < times[after] - wanted, before, after)
+    return before, after, nearest
 
 
 def on_one_grid(runs: Sequence[Run], columns: Mapping[str, Columns], periods: Mapping[str, Array]) -> list[Run]:

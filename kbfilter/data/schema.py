@@ -10,7 +10,7 @@ from kbfilter.core.errors import InputError
 from kbfilter.core.tags import stored
 from kbfilter.data.clock import Clock, Ticks
 from kbfilter.data.columns import Columns
-from kbfilter.data.resampling import path_at
+from kbfilter.data.resampling import is_scored, path_at
 from kbfilter.data.sequences import Run
 from kbfilter.data.splitting import held
 from kbfilter.embeddings.belief import Rows
@@ -83,9 +83,11 @@ class Schema:
         )
 
     def truth(self, run: Run) -> Array:
-        """The true states (row, coordinate) at the rows that get a result."""
+        """The true states (row, coordinate) at the rows that get a result; NaN where they cannot be told."""
         values = self.states.columns.read(run)
         if run.shown is not None and run.times is not None:
             own = run.times[mask := np.any([rows for role, rows in run.clocks if role == "states"], 0)]
-            values = path_at(values[mask], own, run.times[run.shown], self.states.space)
+            wanted = run.times[run.shown]
+            values = path_at(values[mask], own, wanted, self.states.space)
+            values[~is_scored(own, wanted)] = np.nan
         return self.states.standardise(values)
