@@ -13,6 +13,7 @@ from kbfilter.core.compiled import compiled, plain
 Array = NDArray[Any]
 
 WORKING_CELLS = 2_000_000
+STRETCHES = 20
 
 
 def blocks(rows: int, cells_per_row: int, cells: int = WORKING_CELLS) -> Iterator[slice]:
@@ -35,6 +36,19 @@ def effective_count(weights: Array) -> Array:
     """How many equal weights would be as informative as those along the last axis (Kish)."""
     squares = np.einsum("...n,...n->...", weights, weights)
     return np.asarray(weights.sum(-1) ** 2 / np.maximum(squares, np.finfo(weights.dtype).tiny))
+
+
+def standard_error(values: Array, about: float | None = None, stretches: int = STRETCHES) -> float:
+    """Of the mean, from stretches of rows, as neighbouring rows are alike. `about` is the true mean, if known."""
+    means = np.array([part.mean() for part in np.array_split(values, min(stretches, len(values)))])
+    return float(np.sqrt(np.mean((means - (means.mean() if about is None else about)) ** 2) / len(means)))
+
+
+def episodes(errors: Array) -> float:
+    """How many independent rows the `errors` (row, coordinate), in time order, are worth (the method of batch means)."""
+    stretches = min(STRETCHES, max(len(errors) // 8, 1))
+    ratios = [standard_error(own, 0, stretches) ** 2 / (np.mean(own**2) + 1e-300) for own in errors.T]
+    return float(1 / max(np.mean(ratios), 1 / len(errors)))
 
 
 def systematic_indices(weights: Array, count: int, offset: float = 0.5) -> Array:

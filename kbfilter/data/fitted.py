@@ -18,7 +18,7 @@ from kbfilter.data.training import Usage
 from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.filters.ensemble import Ensemble, Progress
 from kbfilter.filters.known import Offsets
-from kbfilter.filters.protocol import Forecaster
+from kbfilter.filters.protocol import Filter
 from kbfilter.filters.series.blend import follows_series
 from kbfilter.recovery.estimate import Estimate
 from kbfilter.recovery.series import lightened
@@ -38,13 +38,14 @@ class Fitted:
     candidates: tuple[Candidate, ...]
     settings: str  # JSON, as recorded in every file
     seed: int
+    spare: Filter[Any] | None = None  # the best with a sensor, where the mix has none; it only draws and explains
 
     def start(self, prior: Belief | None = None) -> Progress:
         return self.ready(self.ensemble.start(prior))
 
     def ready(self, progress: Progress) -> Progress:
-        """Able to learn the sensors' offsets, wherever the lead filter can say what readings it expects."""
-        if progress.offsets is None and self.expects_readings:
+        """Able to learn the sensors' offsets, wherever a member can say what readings it expects."""
+        if progress.offsets is None and self.ensemble.sensing and self.expects_readings:
             return replace(progress, offsets=Offsets.none(self.schema.observations.space))
         return progress
 
@@ -64,16 +65,22 @@ class Fitted:
             yield lightened(part, held)
         return progress
 
+    @property
+    def sensing(self) -> Filter[Any] | None:
+        """A filter that can say what readings a state calls for."""
+        return self.ensemble.sensing or self.spare
+
     @cached_property
     def expects_readings(self) -> bool:
-        return isinstance(self.ensemble.lead, Forecaster) and json.loads(self.settings).get("sensor") != "Likelihood"
+        return self.sensing is not None and json.loads(self.settings).get("sensor") != "Likelihood"
 
     def require_able(self, rows: Rows) -> None:
-        """Refuse rows that the lead filter cannot use."""
-        lead = self.ensemble.lead
-        if rows.known is not None and not lead.heeds_known_states:
+        """Refuse rows that a member cannot use."""
+        members = self.ensemble.members
+        if rows.known is not None and not all(member.heeds_known_states for member in members):
             raise InputError(f"{self._name} cannot use known_states")
-        if rows.is_split and not lead.splits_steps and not np.isin(rows.elapsed, (1, np.inf)).all():
+        is_off_grid = rows.is_split and not np.isin(rows.elapsed, (1, np.inf)).all()
+        if is_off_grid and not all(member.splits_steps for member in members):
             raise InputError(
                 f"{self._name} moves only in even steps of {self.schema.clock.step:.4g}, and these rows fall between "
                 "them; resample the data, or train on times as uneven as these"

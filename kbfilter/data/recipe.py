@@ -57,10 +57,13 @@ class Recipe:
             and isinstance(self.sensor, Likelihood),
             "rule 'joint' learns the sensor, so it takes examples or a Simulator, and not a density": rule == "joint"
             and has_density,
-            f"a kernel of your choice needs one of the rules {', '.join(PUBLISHED_RULES)}": (
+            f"a kernel of your choice needs one of the rules auto, decoder, {', '.join(PUBLISHED_RULES)}": (
                 self.kernel or self.state_kernel
             )
-            and not is_published,
+            and not (is_published or self.asks_for_decoder),
+            "a decoder, which a kernel also asks for, takes no transition, sensor density, memory or power": (
+                self.asks_for_decoder and (self.transition or has_density or self.memory or self.power)
+            ),
             f"memory and power belong to the learned sensor density, which rule {rule!r} has not": is_published
             and (self.memory or self.power),
             "memory needs a learned motion and sensor, as a given one sees only the state": self.memory
@@ -83,6 +86,11 @@ class Recipe:
             return [self.rule] if issubclass(self.rule, Family) else []
         name = self.rule.name if isinstance(self.rule, PublishedRule) else self.rule
         return [family for family in FAMILIES if name in family.rules]
+
+    @property
+    def asks_for_decoder(self) -> bool:
+        """Of the default's families, only the decoder takes a kernel."""
+        return self.rule == "decoder" or (self.rule == "auto" and bool(self.kernel or self.state_kernel))
 
     @property
     def published(self) -> PublishedRule | None:

@@ -138,7 +138,7 @@ def _columns(runs: Sequence[Run], declared: Declared) -> dict[str, Columns]:
             )  # these may be codes
             whole = replace(table, values=np.concatenate([finite.read(run) for run in runs]))
             columns[role] = Columns.of(whole, role, declared.missing)
-        if role != "controls" and not len(columns[role]):
+        if table and role != "controls" and not len(columns[role]):
             raise InputError(f"the {role} have no columns")
     columns["states"] = _classed(columns["states"], runs, declared)
     if declared.is_series:

@@ -24,7 +24,8 @@ def ridge_smoother(features: Array, ridge: float) -> Array:
 def bayes_weights(prior: Array, features: Array, observed: Array, ridge: float, clipped: bool) -> Array:
     """Posterior weights (n,) from `prior` weights (n,) on examples whose observations have `features`.
 
-    `observed` (r,) holds the features of what was seen. With L = diag(prior) and C = FᵀLF:
+    `observed` (r,) holds the features of what was seen; (r, m) gives weights (n, m) for m of them.
+    With L = diag(prior) and C = FᵀLF:
     Fukumizu, Song and Gretton (2013) give L F (C² + δI)⁻¹ C f, with δ = ridge²;
     Xu et al. (2022) clip L at 0 and give L F (C + ridge · I)⁻¹ f.
     """
@@ -34,7 +35,7 @@ def bayes_weights(prior: Array, features: Array, observed: Array, ridge: float, 
         matrix -= _weighted_gram(features, -prior)
         matrix, observed, ridge = matrix @ matrix, matrix @ observed, ridge**2
     matrix.flat[:: len(matrix) + 1] += ridge
-    return np.asarray(prior * features.dot(solve_positive(matrix, observed).astype(features.dtype)))
+    return np.asarray((prior * features.dot(solve_positive(matrix, observed).astype(features.dtype)).T).T)
 
 
 def _weighted_gram(features: Array, weights: Array) -> Array:

@@ -101,6 +101,10 @@ class Mixture:
         """Each component's spread times `factor`, about its own mean."""
         return Mixture(self.weights, self.means, self.covariances * factor**2)
 
+    def shifted(self, shifts: Array) -> "Mixture":
+        """Moved by `shifts` (step, coordinate)."""
+        return Mixture(self.weights, self.means + shifts[:, None], self.covariances)
+
     def log_terms(self, points: Array) -> Array:
         """Log of each weighted component (step, component, point) at `points` (step or 1, point, coordinate)."""
         white = self.whiteners @ (points.mT[:, None] - self.means[..., None])

@@ -45,15 +45,20 @@ def learn(
     is_walked = isinstance(settings.motion, GivenMotion) and recipe.published and not ordered
     held_out = synthetic_runs(examples, cast(GivenMotion, settings.motion)) if is_walked else examples
     trials = Trials(examples, held_out, on_trial=on_trial, has_given_motion=bool(recipe.transition))
+    spare = None
     if declared.is_series:
         ensemble, candidates = fit_series(trials, settings)
     else:
         parts, families = Parts(examples, settings), recipe.families
-        trials.is_hedged = not recipe.published and parts.tests.any
+        is_decoded = settings.rule == "decoder"
+        trials.is_hedged = is_decoded or (not recipe.published and parts.tests.any)
         if recipe.rule == "auto" and examples.space.is_discrete.all() and not (recipe.transition or recipe.memory):
             families = [ChainFamily, DecoderFamily]  # the others would take the classes' numbers for distances
-        ensemble, candidates = mix(search([family(parts) for family in families], trials), trials)
-    return Fitted(schema, ensemble, KalmanDecoder.fit(examples), usage, candidates, recorded, seed)
+        finalists = search([family(parts) for family in ([DecoderFamily] if is_decoded else families)], trials)
+        ensemble, candidates = mix(finalists, trials)
+        if not ensemble.sensing and (sensing := [trial for trial in finalists if trial.member.has_sensor]):
+            spare = max(sensing, key=lambda trial: trial.score).member
+    return Fitted(schema, ensemble, KalmanDecoder.fit(examples), usage, candidates, recorded, seed, spare)
 
 
 def _completed(
@@ -70,6 +75,9 @@ def _completed(
         declared = replace(declared, periodic=angles, periodic_observations=angles, is_series=True)
     elif recipe.season:
         raise InputError("season is for a series with no true states; give a calendar to other models as controls")
+    elif "observations" not in runs[0].tables and not recipe.sensor:
+        if recipe.rule not in ("auto", "decoder") or recipe.transition or recipe.memory or recipe.power:
+            raise InputError("controls with no observations take only the decoder, with no transition, memory or power")
     elif "observations" not in runs[0].tables:
         runs = with_simulated_readings(runs, recipe.sensor, np.random.default_rng(seed))
     elif isinstance(recipe.sensor, Simulator) or (recipe.sensor and recipe.published):
@@ -94,7 +102,7 @@ def _settings(recipe: Recipe, schema: Schema, examples: Examples, seed: int) -> 
     if isinstance(sensor := recipe.sensor, GaussianModel | Likelihood) and not recipe.published:
         bank = SensorBank((GivenSensor.adapt(sensor, states, observations, known),), observations.size)
     return Settings(
-        recipe.published or recipe.rule,
+        "decoder" if recipe.asks_for_decoder or not observations.size else recipe.published or recipe.rule,
         recipe.memory,
         recipe.power,
         recipe.atoms,

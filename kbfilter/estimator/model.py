@@ -36,7 +36,7 @@ from kbfilter.io.files import PathLike
 from kbfilter.models.given import GaussianModel, Likelihood, Simulator
 from kbfilter.posterior.eager import Posterior
 from kbfilter.posterior.lazy import LazyPosterior, is_lazy
-from kbfilter.selection.calibration import calibrated
+from kbfilter.selection.mixing import calibrated
 from kbfilter.tracker import Subject, Tracker
 
 if TYPE_CHECKING:
@@ -49,8 +49,8 @@ Several = Sequence[Single]
 class KernelBayesFilter:
     """Learns a filter from examples of true states beside observations.
 
-    rule: "auto" mixes whatever scores best on held-out rows. "residual", "gaussian", "analogue", "joint" and "chain"
-        are its families. "kbr", "iw" and "kalman" are the published rules, and a `PublishedRule` fixes their settings.
+    rule: "auto" mixes whatever scores best on held-out rows. "residual", "gaussian", "analogue", "joint", "chain" and
+        "decoder" are its families. "kbr", "iw" and "kalman" are the published rules, and a `PublishedRule` fixes their settings.
         A subclass of `Family` is a filter of your own.
     transition, sensor: a `Simulator`, a `GaussianModel` or (sensor only) a `Likelihood`; learned if None.
     periodic, periodic_observations, periodic_controls: `{name or index: period}` for angles.
@@ -60,7 +60,8 @@ class KernelBayesFilter:
     memory: rates of the running averages of velocity that widen the state; `()` for none.
     power: tempers the likelihood where it is below 1.
     atoms: how many atoms a belief has.
-    kernel, state_kernel: for the observations and for the states, under a published rule.
+    kernel, state_kernel: for the observations and for the states, under a published rule. Under the default, they ask
+        for the decoder, and are for its learned features and for its embeddings.
     season: a plain series' period or periods, in rows; found by itself if None, and `()` for none.
     rng: a seed or a generator. A fitted model always gives the same result for the same rows.
     """
@@ -159,11 +160,13 @@ class KernelBayesFilter:
         """Learn from one or more runs.
 
         With no `states`, the observations are a series that is its own state. With no `observations`,
-        they are drawn from the given sensor. `ordered=False` marks loose pairs, such as a survey of
-        fingerprints, which need a given transition.
+        they are drawn from the given sensor, or if there is none, the state is inferred from the `controls` alone.
+        `ordered=False` marks loose pairs, such as a survey of fingerprints, which need a given transition.
         """
-        if observations is None and (states is None or self.sensor is None):
-            raise InputError("fit needs observations; for a series with no true states, call fit(observations=series)")
+        if observations is None and (states is None or (self.sensor is None and controls is None)):
+            raise InputError(
+                "fit needs observations or controls; for a series with no true states, call fit(observations=series)"
+            )
         runs = read_batch(states=states, observations=observations, controls=controls).runs
         self._fitted = self._learned(runs, ordered)
         return self
@@ -179,8 +182,11 @@ class KernelBayesFilter:
         )
         return self.fit(states, None, used if used.size else None)
 
-    def calibrate(self, states: Any, observations: Any, controls: Any = None) -> Self:
-        """Refit the members' shares and widths on new labelled runs, and keep all that they have learned."""
+    def calibrate(self, states: Any, observations: Any = None, controls: Any = None) -> Self:
+        """Refit the members' shares and widths on new labelled runs, and keep all that they have learned.
+
+        It starts from those that `fit` found, so it replaces any earlier calibration, and few rows change little.
+        """
         fitted = self.fitted
         examples = read_examples(
             read_batch(states=states, observations=observations, controls=controls).runs, fitted.schema
@@ -201,7 +207,13 @@ class KernelBayesFilter:
 
     @overload
     def filter(
-        self, observations: Single, controls: Any = None, *, prior: Any = None, known_states: Any = None, at: Any = None
+        self,
+        observations: Single | None = None,
+        controls: Any = None,
+        *,
+        prior: Any = None,
+        known_states: Any = None,
+        at: Any = None,
     ) -> Posterior: ...
     @overload
     def filter(
@@ -214,14 +226,20 @@ class KernelBayesFilter:
         at: Any = None,
     ) -> list[Posterior]: ...
     def filter(
-        self, observations: Any, controls: Any = None, *, prior: Any = None, known_states: Any = None, at: Any = None
+        self,
+        observations: Any = None,
+        controls: Any = None,
+        *,
+        prior: Any = None,
+        known_states: Any = None,
+        at: Any = None,
     ) -> Any:
         """p(x_t | y_1..t) at every row. A list of sequences, or a long table, gives a list.
 
         observations, controls: each may have its own times, and may be a dict of tables, one for each sensor.
         prior: for the first row. A SciPy distribution, a point, a labelled row or a mapping (whole or in part),
             samples (n, state), an `Embedding`, or a `Posterior`'s last step.
-        known_states: rows like the states, NaN where unknown. They also teach the filter its sensors' offsets.
+        known_states: rows like the states, NaN where unknown. They also correct the errors that persist.
         at: the times to give results at.
 
         Dask-backed tracks give a `LazyPosterior`.
@@ -233,12 +251,12 @@ class KernelBayesFilter:
         return runner.posteriors(batch, [outcome for _, outcome in runner.filtered(batch.runs)])
 
     @overload
-    def smooth(self, observations: Single, controls: Any = None, **options: Any) -> Posterior: ...
+    def smooth(self, observations: Single | None = None, controls: Any = None, **options: Any) -> Posterior: ...
     @overload
     def smooth(self, observations: Several, controls: Any = None, **options: Any) -> list[Posterior]: ...
     def smooth(  # type: ignore[misc]
         self,
-        observations: Any,
+        observations: Any = None,
         controls: Any = None,
         *,
         lag: int | None = None,
@@ -257,7 +275,7 @@ class KernelBayesFilter:
 
     def forecast(
         self,
-        observations: Any,
+        observations: Any = None,
         steps: int = 20,
         controls: Any = None,
         future_controls: Any = None,
@@ -275,7 +293,7 @@ class KernelBayesFilter:
 
     def sample_paths(
         self,
-        observations: Any,
+        observations: Any = None,
         count: int = 100,
         controls: Any = None,
         rng: int | np.random.Generator | None = None,
@@ -302,7 +320,13 @@ class KernelBayesFilter:
         return runner.labelled(batch, found, "sample")
 
     def most_probable_path(
-        self, observations: Any, controls: Any = None, *, prior: Any = None, known_states: Any = None, at: Any = None
+        self,
+        observations: Any = None,
+        controls: Any = None,
+        *,
+        prior: Any = None,
+        known_states: Any = None,
+        at: Any = None,
     ) -> Any:
         """The likeliest whole path (time, state) through the filter's atoms."""
         batch = read_batch(at, observations=observations, controls=controls, known_states=known_states)
@@ -339,7 +363,9 @@ class KernelBayesFilter:
         beside the naive ones. Rows before the time `start`, such as the training rows, are only history.
         """
         strays = (smooth or None, prior, known_states) if states is None else (steps, start)
-        if observations is None or any(stray is not None for stray in strays):
+        if (observations is None and (states is None or controls is None)) or any(
+            stray is not None for stray in strays
+        ):
             raise InputError("evaluate takes states, observations and smooth, or observations, steps and start")
         runs = read_batch(states=states, observations=observations, controls=controls, known_states=known_states).runs
         if states is not None:
@@ -348,7 +374,7 @@ class KernelBayesFilter:
         with one_thread():
             return evaluate_series(self.fitted, prepared, 1 if steps is None else steps, start)
 
-    def score(self, states: Any, observations: Any, controls: Any = None) -> float:
+    def score(self, states: Any, observations: Any = None, controls: Any = None) -> float:
         """The mean log density of the true states under the filter, so that higher is better, as in scikit-learn."""
         runs = read_batch(states=states, observations=observations, controls=controls).runs
         return scoring.mean_log_density(self._runner(None), runs)
@@ -356,7 +382,7 @@ class KernelBayesFilter:
     def cross_validate(
         self,
         states: Any,
-        observations: Any,
+        observations: Any = None,
         controls: Any = None,
         *,
         folds: int = 4,

@@ -61,7 +61,7 @@ def _surprise(runner: Runner, rows: Rows, truth: Array) -> Array:
     probed = read[evenly(len(read), PROBED)] if fitted.expects_readings and len(read) else ()
     for own, t in zip(squares, probed, strict=False):
         state = given_only(truth[t], ensemble.region.states, ensemble.space)
-        centre, variance = expected_readings(ensemble.lead, state, rows[t : t + 1], readings.angles)
+        centre, variance = expected_readings(fitted.sensing, state, rows[t : t + 1], readings.angles)
         own[:] = readings.difference(rows.observations[t], centre) ** 2 / variance.clip(1e-12)
     return np.asarray(np.sqrt(np.ma.masked_invalid(squares).mean(0).filled(np.nan)))
 

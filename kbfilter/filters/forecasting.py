@@ -1,6 +1,6 @@
 """Forecasts are filtering with nothing observed."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
@@ -18,7 +18,6 @@ from kbfilter.recovery.series import lightened
 
 
 def forecast_states(ensemble: Ensemble, progress: Progress, rows: Rows) -> list[Estimate]:
-    ensemble, progress = _forecasters(ensemble, progress, rows)
     parts: list[Estimate] = []
     held = 0
     for chunk in blocks(len(rows), 1, 1024):
@@ -31,22 +30,25 @@ def forecast_states(ensemble: Ensemble, progress: Progress, rows: Rows) -> list[
 def forecast_observations(
     ensemble: Ensemble, progress: Progress, rows: Rows, space: Space, seed: int
 ) -> list[Estimate]:
-    """By the lead filter alone. A channel that it does not model stays at its training mean."""
-    ensemble, progress = _forecasters(ensemble, progress, rows)
-    if not isinstance(ensemble.lead, Forecaster):
+    """A channel that a member does not model stays at its training mean."""
+    if not (isinstance(ensemble.lead, Forecaster) and space.size):
         raise InputError("this rule has no model of the sensor, so it cannot forecast the observations")
     resolution = Resolution(np.full(space.size, 0.005), np.full(space.size, 0.1), 1.0, 2048)
-    expected = ensemble.lead.observe(progress.states[0], rows, seed)
-    offsets = progress.offsets.present[:, None] if progress.offsets else 0
-    filled = (Belief(np.nan_to_num(belief.points) + offsets, belief.weights) for belief in expected)
+    expected = _expected(ensemble, progress, rows, seed)
     counts = (chunk.stop - chunk.start for chunk in blocks(len(rows), 1, 64))
-    return [Pending.plain(Points.gather(islice(filled, count), count, resolution), space).stored() for count in counts]
+    clouds = (Points.gather(islice(expected, count), count, resolution) for count in counts)
+    return [Pending.plain(cloud, space).stored() for cloud in clouds]
 
 
-def _forecasters(ensemble: Ensemble, progress: Progress, rows: Rows) -> tuple[Ensemble, Progress]:
-    """The members that can look ahead. Where the others know most, these set off from their last answer."""
-    kept = ensemble.forecasters
-    fewer, states = ensemble.select(kept), tuple(progress.states[k] for k in kept)
-    if progress.answer is not None:
-        states = tuple(member.run(member.start(progress.answer), rows.blank())[1] for member in fewer.members)
-    return fewer, replace(progress, states=states, misfits=None if progress.misfits is None else progress.misfits[kept])
+def _expected(ensemble: Ensemble, progress: Progress, rows: Rows, seed: int) -> Iterator[Belief]:
+    """The observation at each row, from the members that have a likelihood, by their shares."""
+    streams, offsets, shares = [], [], []
+    for member, state, share in zip(ensemble.members, progress.states, ensemble.calibrator.shares, strict=True):
+        if isinstance(member, Forecaster) and (member.has_density or member is ensemble.lead):
+            streams.append(member.observe(state, rows, seed))
+            offsets.append(progress.offsets.present[:, None] if progress.offsets and member.has_sensor else 0)
+            shares.append(share)
+    for beliefs in zip(*streams, strict=True):
+        points = [np.nan_to_num(belief.points) + offset for belief, offset in zip(beliefs, offsets, strict=True)]
+        weights = [share / sum(shares) * belief.weights for belief, share in zip(beliefs, shares, strict=True)]
+        yield Belief(np.hstack(points), np.concatenate(weights))

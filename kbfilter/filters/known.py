@@ -68,11 +68,11 @@ def given_only(known: Array, states: Array, space: Space) -> Belief:
     return Belief(belief.points, belief.weights)
 
 
-def expected_readings(lead: Filter[Any], state: Belief, row: Rows, angles: Array) -> tuple[Array, Array]:
+def expected_readings(sensing: Filter[Any] | None, state: Belief, row: Rows, angles: Array) -> tuple[Array, Array]:
     """The mean and the variance (channel,) of the readings at one `row`, if the state is as believed."""
-    assert isinstance(lead, Forecaster)
+    assert isinstance(sensing, Forecaster)
     empty = replace(row.blank(), controls=row.controls)
-    draws = next(lead.observe(lead.start(state), empty, 0))
+    draws = next(sensing.observe(sensing.start(state), empty, 0))
     centre = np.where(angles, np.angle(np.exp(1j * draws.points) @ draws.weights), draws.points @ draws.weights)
     return centre, wrap_where(angles[:, None], draws.points - centre[:, None]) ** 2 @ draws.weights
 
@@ -103,7 +103,7 @@ class Offsets:
         chances, means, _ = self.bank
         return np.asarray((chances * means).sum(0) * (chances[0] < 0.5))
 
-    def run(self, rows: Rows, lead: Filter[Any], states: Array, space: Space) -> tuple[Rows, "Offsets"]:
+    def run(self, rows: Rows, sensing: Filter[Any], states: Array, space: Space) -> tuple[Rows, "Offsets"]:
         """The rows less their offsets. A reading is compared with a known state that came less than a step before."""
         if rows.known is None and self.bank is None:
             return rows, self
@@ -112,21 +112,21 @@ class Offsets:
         for t, elapsed in enumerate(np.minimum(rows.elapsed, 1e4).tolist()):
             waited += elapsed
             if is_known[t]:
-                offsets, waited = offsets._awaiting(rows[t : t + 1], waited, lead, states, space), 0.0
+                offsets, waited = offsets._awaiting(rows[t : t + 1], waited, sensing, states, space), 0.0
             if offsets.awaited is not None and waited < 0.999:
                 offsets = offsets._compared(rows.observations[t])
                 present = offsets.present
             shifts[t] = present
         return replace(rows, observations=rows.observations - shifts), replace(offsets, waited=waited)
 
-    def _awaiting(self, row: Rows, waited: float, lead: Filter[Any], states: Array, space: Space) -> "Offsets":
+    def _awaiting(self, row: Rows, waited: float, sensing: Filter[Any], states: Array, space: Space) -> "Offsets":
         assert row.known is not None
         belief = given_only(row.known[0], states, space)
-        centre, variance = expected_readings(lead, belief, row, self.angles)
+        centre, variance = expected_readings(sensing, belief, row, self.angles)
         is_told = self.is_free & (variance > 0)
         if np.isnan(row.known).any():  # a channel that follows the unknown coordinates would seem to be off
             whole = given_only(belief.points[:, belief.weights.argmax()].astype(float), states, space)
-            is_told &= variance < 1.5 * expected_readings(lead, whole, row, self.angles)[1]
+            is_told &= variance < 1.5 * expected_readings(sensing, whole, row, self.angles)[1]
         if self.bank is None:
             first = np.array([FIRST_CHANCES, 0 * FIRST_CHANCES, ACCOUNTS[:, 0]])
             bank = np.repeat(first[..., None], len(centre), 2)

@@ -1,7 +1,7 @@
 """Whether the observations still fit the filter, judged by their likelihoods."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +45,15 @@ class Monitor:
         unlimited = cls(usual, max(min(gaps.std(), 1.5 * (middle - low)), 0.5), np.inf)
         alarms = unlimited.run(log_likelihood, present).alarms
         return cls(usual, unlimited.spread, max(2.5, float(np.quantile(alarms, 0.995))), min(closeness, 1.0))
+
+    def towards(self, other: "Monitor", share: float) -> "Monitor":
+        """So much of the way to the `other`."""
+        return Monitor(
+            *(
+                a + share * (b - a) if math.isfinite(a + b) else a
+                for a, b in zip(astuple(self), astuple(other), strict=True)
+            )
+        )
 
     def run(
         self, log_likelihood: Array, present: Array, alarm: float = 0.0, streak: float = 0.0, finds_itself: bool = False

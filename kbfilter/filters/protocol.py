@@ -22,7 +22,6 @@ class Trace(NamedTuple):
 
     cloud: Cloud  # its belief after each row
     log_likelihood: Array  # (row,) of each observation given the rows before; NaN where it has no such thing
-    trust: Array  # (row,) from 0 to 1; in a mix, the lead takes over whatever share a member is not trusted with
 
 
 class Filter(ABC, Generic[State]):
@@ -56,18 +55,23 @@ class Filter(ABC, Generic[State]):
         return True
 
     @property
+    def has_sensor(self) -> bool:
+        """Whether the readings that it expects follow from the state, and not from the earlier readings alone."""
+        return isinstance(self, Forecaster)
+
+    @property
     def heeds_extra_noise(self) -> bool:
-        """Whether it adds `Rows.extra_noise` to its sensor's. If not, it loses trust while there is any."""
+        """Whether it adds `Rows.extra_noise` to its sensor's. If not, it loses share while there is any."""
         return False
 
     @property
     def heeds_known_states(self) -> bool:
-        """Whether it conditions on `Rows.known`. If not, it loses trust for a while after each known state."""
+        """Whether it conditions on `Rows.known`. If not, known states are refused."""
         return False
 
     @property
     def splits_steps(self) -> bool:
-        """Whether it can move over part of a step. If not, it is shown only the rows that complete one."""
+        """Whether it can move over part of a step. If not, rows between steps are refused."""
         return False
 
     @property
@@ -78,7 +82,7 @@ class Filter(ABC, Generic[State]):
 
 @runtime_checkable
 class Smoother(Protocol[Given]):
-    """A filter with a backward pass. In a mix, the others give their filtered beliefs."""
+    """A filter with a backward pass."""
 
     def smooth(self, state: Given, rows: Rows, lag: int | None) -> Trace:
         """Beliefs given the later rows too: all of them, or the next `lag`."""

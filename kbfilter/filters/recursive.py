@@ -96,7 +96,7 @@ class Recursive(Filter[Latest[B]]):
                 yield (last := step.filtered)
 
         cloud = self.gather(beliefs(), len(rows))
-        return Trace(cloud, np.array(log_likelihoods), np.ones(len(rows))), Latest(last)
+        return Trace(cloud, np.array(log_likelihoods)), Latest(last)
 
 
 class Reversible(Recursive[B]):
@@ -116,7 +116,7 @@ class Reversible(Recursive[B]):
         whole = 0 if lag is None else max(last - lag, 0)
         beliefs = [self.smoothed(steps, rows, t, t + (lag or 0))[0] for t in range(whole)]
         cloud = self.gather(beliefs + self.smoothed(steps, rows, whole, last), len(rows))
-        return Trace(cloud, np.array([step.log_likelihood for step in steps]), np.ones(len(rows)))
+        return Trace(cloud, np.array([step.log_likelihood for step in steps]))
 
     def smoothed(self, steps: Sequence[Step[B]], rows: Rows, first: int, last: int) -> list[B]:
         """The beliefs at rows `first` to `last`, given the rows up to `last`."""

@@ -1,53 +1,86 @@
-"""Smoothed beliefs and whole paths from a mix, by whichever of its members have a backward pass."""
+"""Smoothed beliefs and whole paths from a mix. The calibrator treats them as it does filtered beliefs."""
 
-from typing import Any
+from typing import cast
 
 import numpy as np
+from scipy.special import softmax
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, blocks
 from kbfilter.core.errors import InputError
 from kbfilter.embeddings.belief import Rows
+from kbfilter.embeddings.mixture import Mixture
+from kbfilter.embeddings.space import Space
 from kbfilter.filters.ensemble import Ensemble, Progress
-from kbfilter.filters.protocol import Filter, PathFinder, Smoother, Trace
-from kbfilter.recovery.estimate import Pending
-
-NO_PATHS = "this rule has no backward pass, so it cannot give whole paths"
+from kbfilter.filters.protocol import PathFinder, Smoother
+from kbfilter.recovery.estimate import MEMBER_COMPONENTS, Pending, Widening
 
 
 def smooth(ensemble: Ensemble, start: Progress, rows: Rows, lag: int | None = None) -> Pending:
-    """With a `lag`, each row looks only that many rows ahead. A member with no backward pass stays as filtered."""
-    if not isinstance(ensemble.lead, Smoother):
+    """With a `lag`, each row looks only that many rows ahead."""
+    if not _can_smooth(ensemble):
         raise InputError("this rule has no backward pass, so it cannot smooth")
-
-    def work(member: Filter[Any], state: Any, rows: Rows) -> tuple[Trace, Any]:
-        return (member.smooth(state, rows, lag), state) if isinstance(member, Smoother) else member.run(state, rows)
-
-    seen = ensemble.screened(start, rows)[0]
-    return ensemble.combine(ensemble.traced(start, seen.rows, work)[0], rows, seen, start)[0]
+    seen, views, _ = ensemble.screened(start, rows)
+    members = cast(tuple[Smoother[object], ...], ensemble.members)
+    traces = [member.smooth(state, view, lag) for member, state, view in zip(members, start.states, views, strict=True)]
+    return ensemble.combine(traces, rows, seen, start)[0]
 
 
 def sample_paths(ensemble: Ensemble, start: Progress, rows: Rows, count: int, rng: np.random.Generator) -> Array:
-    """Whole paths (row, path, coordinate), from each member in proportion to its share."""
-    rows = ensemble.screened(start, rows)[0].rows
-    able = [
-        (member, state, share)
-        for member, state, share in zip(ensemble.members, start.states, ensemble.shares, strict=True)
-        if (member is ensemble.lead or _can_read(member, rows)) and isinstance(member, PathFinder)
-    ]
-    if not able:
-        raise InputError(NO_PATHS)
-    shares = np.array([share for *_, share in able])
-    counts = zip(able, rng.multinomial(count, shares / shares.sum()), strict=True)
-    paths = [member.sample_paths(state, rows, wanted, rng) for (member, state, _), wanted in counts if wanted]
-    return np.concatenate(paths, 1)[:, rng.permutation(count)]
+    """Whole paths (row, path, coordinate), whose marginals are the smoother's, less its broad component.
+
+    A path keeps one place in the members' shares and one of the widths throughout, as a run keeps its day.
+    """
+    members, views = _path_finders(ensemble), ensemble.screened(start, rows)[1]
+    if len(members) == 1 and not (_can_smooth(ensemble) and _is_stretched(ensemble.run(start, rows)[0])):
+        return members[0].sample_paths(start.states[0], views[0], count, rng)
+    smoothed, space = smooth(ensemble, start, rows), ensemble.space
+    places = (rng.permutation(count) + rng.random(count)) / count
+    owners = (places[:, None] > smoothed.shares.cumsum(1)[:, None, :-1]).sum(2)
+    paths = np.empty((len(rows), count, space.size))
+    for k, member in enumerate(members):
+        if not len(wanted := np.flatnonzero((owners == k).any(0))):
+            continue
+        drawn = member.sample_paths(start.states[k], views[k], len(wanted), rng)
+        widths = smoothed.mix.widths[:, [k]] * smoothed.widening.draw(k, len(wanted), rng)
+        mixture = smoothed.clouds[k].recover(space, MEMBER_COMPONENTS)
+        drawn = _stretched(drawn, widths, mixture, smoothed.widening, space) + smoothed.mix.shift(k)[:, None]
+        paths[:, wanted] = np.where((owners[:, wanted] == k)[..., None], drawn, paths[:, wanted])
+    return space.fold(paths)
 
 
 def most_probable_path(ensemble: Ensemble, start: Progress, rows: Rows) -> Array:
-    """(row, coordinate), by the lead filter alone."""
-    if not isinstance(ensemble.lead, PathFinder):
-        raise InputError(NO_PATHS)
-    return ensemble.lead.most_probable_path(start.states[0], ensemble.screened(start, rows)[0].rows)
+    """(row, coordinate), by the member with the greatest share of these rows."""
+    members, views = _path_finders(ensemble), ensemble.screened(start, rows)[1]
+    if len(members) == 1:
+        return members[0].most_probable_path(start.states[0], views[0])
+    mix = smooth(ensemble, start, rows).mix
+    k = int(mix.shares.sum(0).argmax())
+    return ensemble.space.fold(members[k].most_probable_path(start.states[k], views[k]) + mix.shift(k))
 
 
-def _can_read(member: Filter[Any], rows: Rows) -> bool:
-    return (member.splits_steps or not rows.is_split) and (member.heeds_known_states or rows.known is None)
+def _can_smooth(ensemble: Ensemble) -> bool:
+    return all(isinstance(member, Smoother) for member in ensemble.members)
+
+
+def _path_finders(ensemble: Ensemble) -> list[PathFinder[object]]:
+    members = [member for member in ensemble.members if isinstance(member, PathFinder)]
+    if len(members) < len(ensemble.members) or (len(members) > 1 and not _can_smooth(ensemble)):
+        raise InputError("this rule has no backward pass, so it cannot give whole paths")
+    return members
+
+
+def _is_stretched(estimate: Pending) -> bool:
+    widening = estimate.widening
+    return bool((estimate.mix.widths != 1).any() or widening.shares[:, :-1][:, widening.widths != 1].any())
+
+
+def _stretched(points: Array, widths: Array, mixture: Mixture, widening: Widening, space: Space) -> Array:
+    """Move `points` (row, path, coordinate) out from the components that they belong to, as those are stretched."""
+    moved = np.empty(points.shape)
+    for rows in blocks(len(points), points[0].size * mixture.components):
+        part = mixture[rows]
+        near = space.above(part.means[:, :1] - np.pi, points[rows])
+        factors = widening.factors(part, widths[rows].T[..., None]).swapaxes(0, 1)
+        growth = softmax(part.log_terms(near), 1).mT * (factors - 1)
+        moved[rows] = near + (growth.sum(2, keepdims=True) * near - growth @ part.means) * ~space.is_discrete
+    return moved

@@ -18,7 +18,7 @@ from kbfilter.core.errors import InputError
 from kbfilter.io.checksums import require_unbroken, seal
 from kbfilter.io.flat import flat_table
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KINDS = ("model", "tracker", "posterior")
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 STEPS_PER_CHUNK = 256

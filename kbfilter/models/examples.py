@@ -99,19 +99,6 @@ class Examples:
         velocities[later] = moves / self.rows.elapsed[later, None]
         return velocities
 
-    @cached_property
-    def unexplored(self) -> float:
-        """The share of states that lie well beyond the range of the other folds' (a Good-Turing estimate).
-
-        It is near 0 once the runs have explored the space, and says how often a new run will leave it.
-        """
-        states, folds = self.states[self.known, : self.space.size][:, ~self.space.angles], self.folds[self.known]
-        beyond = 0
-        for fold in np.unique(folds) if np.ptp(folds) else ():
-            own, others = states[folds == fold], states[folds != fold]
-            beyond += ((own < others.min(0) - 0.1) | (own > others.max(0) + 0.1)).any(1).sum()
-        return beyond / len(states)
-
     def pairs(self, observations: Array) -> Pairs:
         rows = self.known[scattered(len(self.known), MOST_ROWS)]
         rows = rows[np.argsort(self.folds[rows], kind="stable")]

@@ -22,7 +22,7 @@ class ModelPlots:
     """The model's own draws at states from the data. Where it has learned well, the two clouds match."""
 
     def __init__(self, fitted: Fitted) -> None:
-        self._schema, self._filter = fitted.schema, fitted.ensemble.lead
+        self._schema, self._filter = fitted.schema, fitted.sensing or fitted.ensemble.lead
 
     def motion(
         self,
@@ -67,7 +67,7 @@ class ModelPlots:
         return _draw(Belief(points[0], weights[0]), rng)
 
     def _sensed(self, state: Array, seed: int, rng: np.random.Generator) -> Array:
-        if not isinstance(self._filter, Forecaster):
+        if not (isinstance(self._filter, Forecaster) and self._filter.has_sensor):
             raise InputError("this rule has no model of the sensor to draw from")
         return _draw(next(self._filter.observe(self._at(state), self._empty(1), seed)), rng)
 

@@ -1,8 +1,10 @@
 """A stretch of posterior, either still as the filters' embeddings or in the form that is stored."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -79,25 +81,58 @@ class Widening:
 
     widths: Array
     shares: Array  # (member, variant), each row summing to 1
+    ceiling: float = math.inf  # a variance, in standard units, that no component is stretched past
+
+    @classmethod
+    def none(cls, members: int) -> "Widening":
+        return cls(np.ones(1), np.tile([1.0, 0.0], (members, 1)))
+
+    def factors(self, mixture: Mixture, width: float | Array) -> Array:
+        """(step, component) what a `width` multiplies the standard deviations by.
+
+        A belief that is as wide as the ceiling knows nothing, so it has nothing to be wrong about. With r the ratio of
+        its greatest variance to the ceiling, the width acts on the rest of its precision: 1 / f² = r + (1 − r) / width².
+        """
+        ratios = (mixture.covariances.diagonal(0, 2, 3).max(2) / self.ceiling).clip(max=1)
+        return np.asarray(width / np.sqrt(1 + ratios * (width**2 - 1)))
+
+    def stretched(self, mixture: Mixture, width: float | Array) -> Mixture:
+        """Each component about its own mean. `width` is a number or (step, 1)."""
+        return mixture.widened(self.factors(mixture, width)[..., None, None])
 
     def variants(self, member: int, mixture: Mixture, covariance: Array) -> Iterator[Mixture]:
         """Those with a share, one at a time as each may be large. None of them moves the mean."""
         wanted = self.shares[member] > 0
-        yield from (mixture.widened(width) for width in self.widths[wanted[:-1]])
+        yield from (self.stretched(mixture, width) for width in self.widths[wanted[:-1]])
         if wanted[-1]:
             yield broadened(mixture, covariance)
 
     def body(self, mixtures: Sequence[Mixture], member_shares: Array) -> Mixture:
-        """As `apply`, but without the broad variant."""
+        """Blend the members' densities, whose shares are (step or 1, member), without the broad variant."""
         shares = self.shares[:, :-1] + 1e-9 * ~self.shares[:, :-1].any(1, keepdims=True)
-        variants = [mixtures[member].widened(self.widths[width]) for member, width in np.argwhere(shares)]
+        variants = [self.stretched(mixtures[member], self.widths[width]) for member, width in np.argwhere(shares)]
         weights = (member_shares[:, :, None] * shares)[:, shares > 0]
         return blend(variants, weights / weights.sum(1, keepdims=True))
 
-    def apply(self, mixtures: Sequence[Mixture], member_shares: Array, covariance: Array) -> Mixture:
-        """Blend the members' densities, whose shares are (step or 1, member)."""
-        variants = [one for k, mixture in enumerate(mixtures) for one in self.variants(k, mixture, covariance)]
-        return blend(variants, (member_shares[:, :, None] * self.shares)[:, self.shares > 0])
+    def draw(self, member: int, count: int, rng: np.random.Generator) -> Array:
+        """So many widths, as often as their shares say."""
+        shares = self.shares[member, :-1] + 1e-12
+        return rng.choice(self.widths, count, p=shares / shares.sum())
+
+
+class Mix(NamedTuple):
+    """How the members' beliefs are put together at each step. It keeps their mean, averaged by the shares."""
+
+    shares: Array  # (step, member)
+    widths: Array  # (step, member) what the standard deviations of a member's components are multiplied by
+    shifts: Array | None = None  # (step, member, coordinate)
+
+    def at(self, steps: Array | slice) -> "Mix":
+        return Mix(self.shares[steps], self.widths[steps], None if self.shifts is None else self.shifts[steps])
+
+    def shift(self, member: int) -> Array:
+        """(step, coordinate or 1)."""
+        return np.zeros((len(self.shares), 1)) if self.shifts is None else self.shifts[:, member]
 
 
 @dataclass(frozen=True)
@@ -127,20 +162,24 @@ class Pending:
     """The members' embeddings. A density is recovered from them only when one is asked for."""
 
     clouds: tuple[Cloud, ...]
-    shares: Array  # (step, member)
+    mix: Mix
     widening: Widening
     lost: Array  # (step,) the share given to a broad density, as the observations stop fitting
     space: Space
     region: Region | None  # None for embeddings from elsewhere
     recorded: dict[str, Array]  # diagnostics taken while filtering
     is_known: Array | None = None  # (step,) where the state was given, so that nothing broad belongs
-    inflation: Array | None = None  # (step,) what the widths are multiplied by
 
     @classmethod
     def plain(cls, cloud: Cloud, space: Space) -> "Pending":
         """One cloud, recovered as it is."""
         steps = len(cloud)
-        return cls((cloud,), np.ones((steps, 1)), Widening(WIDTHS, AS_IS[None]), np.zeros(steps), space, None, {})
+        mix = Mix(np.ones((steps, 1)), np.ones((steps, 1)))
+        return cls((cloud,), mix, Widening.none(1), np.zeros(steps), space, None, {})
+
+    @property
+    def shares(self) -> Array:
+        return self.mix.shares
 
     def __len__(self) -> int:
         return len(self.shares)
@@ -148,11 +187,9 @@ class Pending:
     def __getitem__(self, steps: Array) -> "Pending":
         recorded = {name: values[steps] for name, values in self.recorded.items()}
         clouds = tuple(cloud[steps] for cloud in self.clouds)
-        part = replace(self, clouds=clouds, shares=self.shares[steps], lost=self.lost[steps], recorded=recorded)
+        part = replace(self, clouds=clouds, mix=self.mix.at(steps), lost=self.lost[steps], recorded=recorded)
         if self.is_known is not None:
             part = replace(part, is_known=self.is_known[steps])
-        if self.inflation is not None:
-            part = replace(part, inflation=self.inflation[steps])
         if "mixture" in self.__dict__ or len(steps) > len(self):
             part.__dict__["mixture"] = self.mixture[steps]
         return part
@@ -184,8 +221,8 @@ class Pending:
         if self.region is None:
             return self._keeping_mean(self.clouds[0].recover(self.space, min(room, 32)), 0)
         mixtures = [cloud.recover(self.space, min(room - 1, MEMBER_COMPONENTS)) for cloud in self.clouds]
-        if self.inflation is not None:
-            mixtures = [mixture.widened(self.inflation[:, None, None, None]) for mixture in mixtures]
+        for k, mixture in enumerate(mixtures):
+            mixtures[k] = self.widening.stretched(mixture, self.mix.widths[:, [k]]).shifted(self.mix.shift(k))
         body = on_one_turn(self.widening.body(mixtures, self.shares), self.space).reduced(room - 1)
         broad = self._broad(body.mean(), self.region)
         # With no sign of being lost, the broad share only keeps log densities bounded, so it must not show in the sd.

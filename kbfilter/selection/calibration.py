@@ -1,40 +1,193 @@
-"""Refit an ensemble's mix and widths on new labelled runs, keeping what its members have learned."""
+"""Fit the calibrator to rows that the members have not learned from, by a proper score.
 
+The score is the mean log density at the true states, less a multiple of the log of the mean's squared error. Rows that
+err alike count as one episode, and the parameters have Gaussian priors, so few episodes move them little. The priors
+hold what one data set cannot show: how much harder new runs are, and how well the signs tell of that. They were chosen
+on splits of the training files of the measured benchmarks.
+"""
+
+import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import minimize
+from scipy.special import softmax
 
-from kbfilter.core.arrays import blocks
-from kbfilter.filters.ensemble import Ensemble
-from kbfilter.filters.protocol import Trace
-from kbfilter.models.examples import Examples
-from kbfilter.selection.mixing import Candidate, mix
-from kbfilter.selection.trials import Stretch, Trial, Trials
+from kbfilter.core.arrays import Array, episodes, standard_error
+from kbfilter.embeddings.belief import RESTART
+from kbfilter.filters.calibrator import Calibrator, MisfitScale, Signs, Slopes
+from kbfilter.filters.monitor import Monitor
+from kbfilter.recovery.density import Density
+from kbfilter.recovery.estimate import Mix, Widening
+from kbfilter.selection import thresholds
+from kbfilter.selection.trials import Trial
 
-CHUNK = 1024
-SCORED = 1200
+WIDTHS = np.array([0.5, 1.0, 2.0, 5.0])  # of the scale mixture; then comes the broad density
+PULLS = (0.0, 0.5)
+LOG_WIDTHS = np.log(2) * np.arange(-5, 14) / 2  # at which densities are tabulated
+SHARE_DEVIATION, SLOPE_DEVIATION = 0.7, 0.1
+CEILING, FEW_ROWS = 2.0, 50  # fewer rows may show only a small part of the state's variance
 
 
-def calibrated(
-    ensemble: Ensemble, candidates: Sequence[Candidate], examples: Examples
-) -> tuple[Ensemble, tuple[Candidate, ...]]:
-    """Also the members' new records. They have seen none of these rows, so each runs through them whole, as in use."""
-    names = [min(candidates, key=lambda candidate: abs(candidate.share - share)).name for share in ensemble.shares]
-    trials = Trials(examples, examples, scored=max(SCORED, len(examples.states) // CHUNK + 1), is_hedged=True)
-    rows = ensemble.screened(ensemble.start(), examples.rows)[0].rows
-    chunks = list(blocks(len(rows), 1, CHUNK))
-    held = [np.flatnonzero(np.isfinite(examples.states[chunk]).all(1)) for chunk in chunks]
-    pairs = zip(chunks, held, strict=True)
-    trials.stretches = [Stretch(0, rows[chunk], own, chunk.start + own) for chunk, own in pairs if len(own)]
-    trials.region = ensemble.region
-    trials.tried = [Trial(name, member, trials) for name, member in zip(names, ensemble.members, strict=True)]
-    progress, spaced = ensemble.start(), iter(trials.spaced)
-    for chunk, own in zip(chunks, held, strict=True):
-        traces, progress = ensemble.traced(progress, rows[chunk])
-        if len(own):
-            scored = next(spaced)
-            for trial, (cloud, log_likelihood, trust) in zip(trials.tried, traces, strict=True):
-                trial.add(Trace(cloud[own], log_likelihood[own], trust[own]), scored)
-    mixed, records = mix(trials.tried, trials)
-    return replace(mixed, screen=ensemble.screen, novelty=ensemble.novelty), records
+class Prior(NamedTuple):
+    slopes: Slopes
+    log_odds: tuple[float, ...]  # of each width and of the broad density
+    width_deviation: float  # of the log widths
+    odds_deviation: float
+    margin: float  # the held-out standard deviations of misfit that chance explains
+    most_episodes: float  # held-out rows share their day and their apparatus, however many they are
+    optimism: float  # the log of how much larger new errors are than held-out ones, times the episodes
+
+
+EXACT = Prior(Slopes(0.5, 0.0, 1.0, 0.0), (-2.5, 0, -3, -6, -8), 0.5, 2.0, 4.0, math.inf, 0.0)
+"""Where the data is Markov and ample, so that a member may be exact."""
+
+ROUGH = Prior(Slopes(0.5, 0.5, 1.6, 0.2), (-2.5, 0, -1.5, -4, -10), 0.12, 1.0, 1.0, 80.0, 5.0)
+"""Otherwise. Members are chosen on the held-out episodes, and errors that outlast a fold are learned as if true."""
+
+NEW_RUNS = ROUGH._replace(width_deviation=0.25, most_episodes=math.inf, optimism=0.0)
+"""About what `fit` found, for rows that show the new conditions themselves."""
+
+
+def fit_calibrator(members: Sequence[Trial], shares: Array) -> Calibrator:
+    """From the members' held-out trials, and a first guess at their `shares`."""
+    trials = members[0].trials
+    rows = math.inf if trials.has_given_motion else len(trials.examples.known)
+    prior = ROUGH if trials.is_hedged or rows < 2 * FEW_ROWS else EXACT
+    log_likelihoods = np.array([np.where(one.member.has_density, one.log_likelihoods, np.nan) for one in members])
+    variances = np.array([trial.mixture.variance().mean(0) for trial in members])
+    guess = Calibrator(
+        shares,
+        np.ones(len(members)),
+        np.array(prior.slopes),
+        0.0,
+        Widening(WIDTHS, np.tile(softmax(prior.log_odds), (len(members), 1)), CEILING * (1 + (FEW_ROWS / rows) ** 2)),
+        MisfitScale.fit(log_likelihoods, trials.present, prior.margin),
+        np.where(trials.examples.space.angles, np.inf, variances),
+        _monitor(members, shares),
+    )
+    as_is = replace(guess, widening=Widening.none(len(members)))
+    if not len(trials.runs.arrivals):  # single updates say nothing about the width after many
+        return as_is
+    scoring = Scoring(members, guess, prior)
+    fitted = scoring.likeliest()
+    gains = scoring.log_densities(fitted) - scoring.log_densities(as_is)
+    is_clear = gains.mean() - standard_error(gains.clip(max=3)) > thresholds.WIDTH_PRICE
+    return fitted if prior is ROUGH or is_clear else as_is
+
+
+def refit_calibrator(members: Sequence[Trial], calibrator: Calibrator) -> Calibrator:
+    """On the members' trials of new runs. It starts from what `fit` found, so doing it again changes nothing."""
+    trained = calibrator.trained or calibrator
+    fitted = Scoring(members, trained, NEW_RUNS).likeliest()
+    rows = np.count_nonzero(members[0].trials.present)
+    monitor = trained.monitor.towards(_monitor(members, fitted.shares), rows / (rows + 2 * FEW_ROWS))
+    return replace(fitted, monitor=monitor, trained=trained)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How calibrators near a first `guess` would have scored on the rows of some members' trials."""
+
+    members: Sequence[Trial]
+    guess: Calibrator
+    prior: Prior
+
+    def likeliest(self) -> Calibrator:
+        """The maximum of episodes × score + log prior."""
+        weight = 1 / (1 / self._episodes + 1 / self.prior.most_episodes)
+        start = np.zeros(2 * len(self.members) + self.guess.widening.shares.shape[1] + len(self.guess.slopes))
+
+        def solved(pull: float) -> tuple[float, Calibrator]:
+            def loss(scores: Array) -> float:
+                return float(scores @ scores / 2 - weight * self._score(self._moved(scores, pull)))
+
+            found = minimize(loss, start, method="L-BFGS-B", tol=1e-4)
+            return found.fun, self._moved(found.x, pull)
+
+        return min(map(solved, self._tables), key=lambda fit: fit[0])[1]
+
+    def log_densities(self, calibrator: Calibrator, mix: Mix | None = None) -> Array:
+        """(row,) at the true states, with the errors as much larger as the prior expects of new runs."""
+        mix, widening = mix or calibrator(self._signs), calibrator.widening
+        table, broad = self._tables[calibrator.pull], self._broad
+        log_widths = np.log(mix.widths[..., None] * widening.widths) - self._optimism
+        places = ((log_widths - LOG_WIDTHS[0]) / (LOG_WIDTHS[1] - LOG_WIDTHS[0])).clip(0, len(LOG_WIDTHS) - 1.001)
+        cells = places.astype(int) + len(LOG_WIDTHS) * np.arange(broad.size).reshape(*broad.shape, 1)
+        below, above = table.take(cells), table.take(cells + 1)
+        densities = np.exp(below + places % 1 * (above - below) - self._optimism * self._errors.shape[2])
+        own = np.vecdot(densities, widening.shares[:, :-1]) + broad * (widening.shares[:, -1] + RESTART)
+        return np.asarray(np.log(np.vecdot(own, mix.shares) + 1e-100))
+
+    def _score(self, calibrator: Calibrator) -> float:
+        """As in `stack`, but with shares and widths that follow the signs."""
+        mix = calibrator(self._signs)
+        errors = mix.shares[..., None] * self._errors
+        squares = (errors.sum(1) ** 2).mean() + thresholds.FRESH_ERROR * (errors**2).sum(1).mean()
+        return float(self.log_densities(calibrator, mix).mean() - thresholds.ERROR_WEIGHT * np.log(squares + 1e-20))
+
+    def _moved(self, scores: Array, pull: float) -> Calibrator:
+        """The guess, with each parameter moved by so many of its prior's standard deviations."""
+        guess, count = self.guess, len(self.members)
+        shares, widths, odds, slopes = np.split(scores, [count, 2 * count, -len(guess.slopes)])
+        variants = guess.widening.shares * softmax(self.prior.odds_deviation * odds)
+        return replace(
+            guess,
+            shares=softmax(np.log(guess.shares) + SHARE_DEVIATION * shares),
+            widths=guess.widths * np.exp(self.prior.width_deviation * widths),
+            slopes=guess.slopes * np.exp(SLOPE_DEVIATION * slopes),
+            pull=pull,
+            widening=replace(guess.widening, shares=variants / variants.sum(1, keepdims=True)),
+        )
+
+    @cached_property
+    def _episodes(self) -> float:
+        errors, variances = (self.guess.shares @ part for part in (self._errors, self._signs.variances))
+        return episodes((errors / np.sqrt(variances)).clip(-3, 3))
+
+    @cached_property
+    def _optimism(self) -> float:
+        """A box fails if any coordinate turns out worse, so it grows with their number."""
+        return self.prior.optimism / max(self._episodes, 4) * (1 + math.log(self._errors.shape[2]))
+
+    @cached_property
+    def _signs(self) -> Signs:
+        trials = self.members[0].trials
+        log_likelihoods = np.array([trial.log_likelihoods for trial in self.members])
+        misfits = self.guess.misfit.run(np.zeros(len(self.members)), log_likelihoods, trials.present)
+        means = np.stack([trial.mixture.mean() for trial in self.members], 1)
+        variances = np.stack([trial.mixture.variance() for trial in self.members], 1)
+        return Signs(misfits[trials.scored_rows], means, variances)
+
+    @cached_property
+    def _errors(self) -> Array:
+        """(row, member, coordinate)."""
+        return np.stack([trial.errors for trial in self.members], 1)
+
+    @cached_property
+    def _broad(self) -> Array:
+        """(row, member) the density of the broad variant."""
+        return np.stack([trial.densities[:, -1] for trial in self.members], 1)
+
+    @cached_property
+    def _tables(self) -> dict[float, Array]:
+        """For each pull, the log densities (row, member, width) at the true states."""
+        trials, tables = self.members[0].trials, {}
+        for pull in PULLS if len(self.members) > 1 else PULLS[:1]:
+            mix = replace(self.guess, pull=pull)(self._signs)
+            tables[pull] = table = np.empty((*self._broad.shape, len(LOG_WIDTHS)))
+            for k, j in np.ndindex(table.shape[1:]):
+                mixture = self.guess.widening.stretched(self.members[k].mixture, np.exp(LOG_WIDTHS[j]))
+                density = Density(mixture.shifted(mix.shift(k)), trials.examples.space)
+                table[:, k, j] = density.log_density(trials.truth[:, None])[:, 0].clip(-300)
+        return tables
+
+
+def _monitor(members: Sequence[Trial], shares: Array) -> Monitor:
+    trials = members[0].trials
+    errors = np.tensordot(shares, [trial.errors for trial in members], 1)
+    closeness = float(((errors**2).mean(0) / trials.region.covariance.diagonal()).min())
+    return Monitor.fit(members[0].log_likelihoods, trials.present, closeness)

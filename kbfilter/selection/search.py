@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kbfilter.core.errors import InputError
-from kbfilter.filters.protocol import Forecaster
 from kbfilter.selection import thresholds
 from kbfilter.selection.family import Family
 from kbfilter.selection.trials import Trial, Trials
@@ -47,8 +46,9 @@ def search(families: Sequence[Family[Any]], trials: Trials) -> list[Trial]:
         if own and lag(entries[best := min(own, key=lambda k: lag(entries[k]))]) < reach:
             entries[best] = climbed(entries[best])
     entries = [entry for entry in entries if entry.trial.is_complete]
-    standby = min(entries, key=lambda entry: (not isinstance(entry.trial.member, Forecaster), lag(entry)))
-    hopeful = [entry for entry in entries if entry is standby or lag(entry) < thresholds.HOPELESS]
+    # One with a sensor is kept in any case, to draw the sensor from and to explain bad stretches by.
+    sensing = min(entries, key=lambda entry: (not entry.trial.member.has_sensor, lag(entry)))
+    hopeful = [entry for entry in entries if entry is sensing or lag(entry) < thresholds.HOPELESS]
     finishing = [entry for entry in hopeful if lag(entry) < thresholds.IN_REACH]
     finished = {entry.spec: tried(entry.family, entry.family.finished(entry.spec)).trial for entry in finishing}
     finalists = [finished.get(entry.spec, entry.trial) for entry in hopeful]

@@ -32,12 +32,6 @@ MEMBER_PRICE = 0.01
 WIDTH_PRICE = 0.008
 """The same for mixing in other widths, which also makes every density several times larger."""
 
-LEAST_SHARE = 4e-3
-"""Smaller shares are rounded to nothing."""
-
-STANDBY = 1e-4
-"""The share of a lead that earned none, and is kept to forecast and to report the likelihood."""
-
 ERROR_WEIGHT = 0.75
 """On other data, a mean whose squared error is 1% less is worth this many hundredths of a nat."""
 
@@ -46,35 +40,6 @@ FRESH_ERROR = 0.5
 
 FINEST_DETAIL = 0.1
 """In weighing members, a density narrower than this share of the best mean's error earns nothing more."""
-
-HEDGE_EPISODES = 4
-"""New runs bring new trouble, so the mix acts as if this many more episodes had favoured wider densities."""
-
-MOST_EPISODES = 24
-"""Held-out rows share their day and their apparatus, so however many they are, they count as no more episodes."""
-
-GOOD_COVERAGE, HEDGED_COVERAGE = (0.885, 0.935), (0.9, 0.935)
-"""Of the 90% box on held-out rows. It leans high, as new runs are harder than held-out blocks."""
-
-EPISODES_PER_COORDINATE, MOST_DOUBTED = 32, 6
-"""Where held-out errors amount to fewer independent ones, widths grow by the root of the shortfall. Only so many
-coordinates count, as the worst of more is hardly worse."""
-
-MOST_SPREAD = 2.5
-"""The widths stop growing where the sd is this many times a usual held-out error."""
-
-MISFIT_MARGINS = (4.0, 0.5)
-"""The held-out spreads of misfit that pass before densities widen: on Markov data, where it is nearly always chance,
-and on other data."""
-
-COVERAGE_PRICE = 4.0
-"""Nats a row that may be given up for each unit of coverage outside that range."""
-
-FEW_BLOCKS = 12
-"""With more blocks, the held-out rows show for themselves what leaving the training region costs."""
-
-EXPLORED = 0.04
-"""A run that has explored its space still has about this share of its states at the fringe of the other folds'."""
 
 JOINT_MARGINS = (0.05, 1.0)
 """What a joint embedding must gain over the ordinary sensor, in the density of the observation: on Markov data, and on

@@ -62,9 +62,19 @@ class Trials:
         return [evenly(len(stretch.held), self.scored // len(self.stretches)) for stretch in self.stretches]
 
     @cached_property
+    def present(self) -> Array:
+        """How many channels each held-out row has."""
+        return np.asarray(np.isfinite(self.runs.rows.observations[self.sources]).sum(1))
+
+    @cached_property
+    def scored_rows(self) -> Array:
+        """The rows that get a density, as positions among all the held-out ones."""
+        firsts = np.cumsum([0, *(len(stretch.held) for stretch in self.stretches)])
+        return np.concatenate([first + rows for first, rows in zip(firsts, self.spaced, strict=False)])
+
+    @cached_property
     def truth(self) -> Array:
-        pairs = zip(self.stretches, self.spaced, strict=True)
-        return np.asarray(self.runs.states[np.concatenate([stretch.sources[rows] for stretch, rows in pairs])])
+        return np.asarray(self.runs.states[self.sources[self.scored_rows]])
 
     @cached_property
     def blur(self) -> Array:
@@ -81,8 +91,8 @@ class Trials:
         trial, stretches = Trial(name, member, self), self._stretches(member.warm_up)
         for done, (stretch, scored) in enumerate(zip(stretches, self.spaced, strict=True), 1):
             held_out = member.without(stretch.fold)
-            (cloud, log_likelihood, trust), _ = held_out.run(held_out.start(None), stretch.rows)
-            trial.add(Trace(cloud[stretch.held], log_likelihood[stretch.held], trust[stretch.held]), scored)
+            (cloud, log_likelihood), _ = held_out.run(held_out.start(None), stretch.rows)
+            trial.add(Trace(cloud[stretch.held], log_likelihood[stretch.held]), scored)
             if may_stop and self.lag(trial) > HOPELESS * len(stretches) / done:
                 break
             behind = rival.scores(len(trial.errors))[0] - trial.score if rival else -np.inf
@@ -152,6 +162,11 @@ class Trial:
         self.errors = space.difference(self.mixture.mean(), trials.truth[: len(self.mixture)])
         self.logs = np.log(self.densities @ best_shares(self.densities))
         self.traces.append(trace)
+
+    @property
+    def log_likelihoods(self) -> Array:
+        """(held-out row,) of the observations."""
+        return np.concatenate([trace.log_likelihood for trace in self.traces])
 
     @property
     def is_complete(self) -> bool:

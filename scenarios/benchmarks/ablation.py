@@ -43,7 +43,7 @@ SWITCHES = {
     "few-episodes": patch("kbfilter.selection.mixing.EPISODES_PER_COORDINATE", 0),
     "network": patch("kbfilter.selection.families.decoder.DecoderFamily.finished", lambda _, spec: spec),
     "opening": patch("kbfilter.regression.sequence.banks.Bank.opened", lambda bank, _: bank),
-    "roots": patch("kbfilter.filters.decoder.channels.SKEWED", np.inf),
+    "roots": patch("kbfilter.models.decoder.channels.SKEWED", np.inf),
     "held-out-copula": patch("kbfilter.regression.noise.ChannelNoise.without", lambda noise, _: noise),
     "relocation": patch("kbfilter.filters.points.relocation.Locator.fit", lambda *_: None),
 }

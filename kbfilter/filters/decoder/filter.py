@@ -1,74 +1,134 @@
-"""The decoder: the conditional distribution of the state given all the readings and controls so far.
+"""The decoder: a kernel Bayes filter whose kernel is learned (after Xu, Chen, Doucet and Gretton 2022).
 
-A Bayes filter models how the state moves and what the sensor makes of it. A decoder regresses the state directly on
-the history of the readings. It needs more examples, but assumes less. So it wins where the readings cause the state
-(a pump fills a tank), where the sensor has a slow life of its own (a battery's voltage), and where many channels
+Other filters model how the state moves and what the sensor makes of it. A decoder's learners regress the state directly
+on the history of the readings. That needs more examples, but assumes less. So it wins where the readings cause the
+state (a pump fills a tank), where the sensor has a slow life of its own (a battery's voltage), and where many channels
 share noise that no model of ours describes.
 
-A row passes through three parts: `Channels` fills its gaps, a `Committee` of learners estimates the state, and a
-`Readout` puts a density around the estimate. History is scarce at the start of a run, and training has few starts.
-So stretches of the training rows are replayed from cold, which teaches the learners what to do then, and the readout
-how wrong they will be.
+The learners only supply features. The belief is an embedding whose atoms are their held-out errors, placed around the
+estimate and weighted by kernel Bayes' rule on those features. Hidden processes carry the error from row to row, and a
+regression on later innovations smooths the estimate.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from kbfilter.core.arrays import Array, blocks
+from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
-from kbfilter.embeddings.belief import Belief, Rows
-from kbfilter.filters.decoder.channels import SPANS, Channels
-from kbfilter.filters.decoder.committee import Committee, Memories, Recruitment
-from kbfilter.filters.decoder.readout import Readout, Targets
+from kbfilter.embeddings.belief import USUAL_KERNEL, Belief, Rows
+from kbfilter.embeddings.errors import ErrorEmbedding
+from kbfilter.embeddings.kernels import Kernel
+from kbfilter.embeddings.space import wrap_where
+from kbfilter.filters.decoder.errors import HiddenErrors, prior_as_readings
+from kbfilter.filters.known import EXACT
 from kbfilter.filters.protocol import Filter, Trace
-from kbfilter.models.examples import Examples
-from kbfilter.recovery.cloud import Gaussians
-from kbfilter.regression.sequence.learner import Runs
+from kbfilter.models.decoder.lookahead import Lookahead
+from kbfilter.models.decoder.regression import Regressed
+from kbfilter.models.decoder.targets import Targets
+from kbfilter.recovery.residuals import Residuals
+from kbfilter.regression.processes import Moments
 
-MOST_ROWS, STRETCHES = 30_000, 20  # of more rows than this, only so many stretches are used
-REPLAYS, REPLAY_ROWS = 24, 160
-REPLAY_SHARE = 0.1  # of the training weight
 WARM_UP = 2500  # its rows are cheap, and what it learned of long memory should show in its trials
-PRIOR_ROWS = 30  # a decoder cannot use a prior, so it leaves about so many rows to the filters that can
+
+
+class Regression(Protocol):
+    """See `HistoryRegression`."""
+
+    @property
+    def targets(self) -> Targets: ...
+
+    @property
+    def cost(self) -> float: ...
+
+    def start(self) -> Any: ...
+
+    def run(self, memory: Any, rows: Rows) -> tuple[Regressed, Any]: ...
+
+    def observe(self, memory: Any, rows: Rows, seed: int) -> Iterator[Array]: ...
+
+    def without(self, fold: int) -> Self: ...
 
 
 @stored("decoder-state")
 @dataclass(frozen=True)
 class DecoderState:
-    channels: Array | None
-    learners: tuple[Memories, Memories]
-    has_prior: bool
+    memory: Any  # the regression's
+    errors: Moments | None = None  # None until something is known of them
+    prior: Belief | None = None  # until the first row
 
 
 @stored("decoder")
 @dataclass(frozen=True)
 class Decoder(Filter[DecoderState]):
-    channels: Channels
-    committee: Committee
-    readout: Readout
+    regression: Regression
+    embedding: ErrorEmbedding
+    loadings: Array  # (entry, process); see `HiddenErrors`
+    persistence: Array  # (process + entry,)
+    training: Moments  # of the true entries
+    lookahead: Lookahead | None
+    kernel: Kernel = USUAL_KERNEL
+    has_likelihood: bool = True  # one from an older file has none
+    heeds_known_states = splits_steps = extrapolates = True
+    has_sensor = False
 
     def start(self, prior: Belief | None) -> DecoderState:
-        return DecoderState(None, self.committee.start, prior is not None)
+        return DecoderState(self.regression.start(), None, prior)
 
     def run(self, state: DecoderState, rows: Rows) -> tuple[Trace, DecoderState]:
-        """Trust falls with the share of the state that gaps have left unknown. At the start, every filter is cold."""
-        inputs, coldness, memory = self.channels(rows, state.channels)
-        fresh, memories, parts = rows.elapsed == np.inf, state.learners, []
-        for block in blocks(len(rows), 8000):
-            estimates, memories = self.committee(inputs[block], coldness[block], fresh[block], memories)
-            parts.append(estimates)
-        density = self.readout(coldness, self.committee.curved.shares, np.concatenate(parts, 1))
-        from_gaps = coldness - (1 - 1 / SPANS) ** (rows.numbers[:, None] + 1)
-        trust = (1 - self.readout.unknown(from_gaps)[:, 0]).clip(1e-5, 1) ** 4
-        if state.has_prior:
-            trust *= (rows.numbers / PRIOR_ROWS).clip(1e-20, 1) ** 8
-        trace = Trace(Gaussians(density), np.full(len(rows), np.nan), trust)
-        return trace, DecoderState(memory, memories, state.has_prior)
+        regressed, memory = self.regression.run(state.memory, rows)
+        errors = self._errors(regressed, rows)
+        if state.errors is None and state.prior is None and rows.known is None:
+            return self._trace(regressed, rows, *errors.stationary()), DecoderState(memory)
+        last = None
+
+        def beliefs() -> Iterator[Moments]:
+            nonlocal last
+            for last in self._filtered(state, regressed, errors):  # noqa: B020, UP028
+                yield last
+
+        trace = self._trace(regressed, rows, *errors.moments(beliefs()))
+        return trace, DecoderState(memory, last)
+
+    def smooth(self, state: DecoderState, rows: Rows, lag: int | None) -> Trace:
+        regressed = self._looked_ahead(state, rows, lag)
+        errors = self._errors(regressed, rows)
+        if state.errors is None and state.prior is None and rows.known is None:
+            return self._trace(regressed, rows, *errors.stationary())
+        beliefs = errors.smoothed(list(self._filtered(state, regressed, errors)), lag)
+        return self._trace(regressed, rows, *errors.moments(beliefs))
+
+    def sample_paths(self, state: DecoderState, rows: Rows, count: int, rng: np.random.Generator) -> Array:
+        """Paths of the hidden errors, each step of which is carried to the same quantile of the smoothed belief."""
+        regressed = self._looked_ahead(state, rows, None)
+        errors = self._errors(regressed, rows)
+        filtered = list(self._filtered(state, regressed, errors))
+        means, covariances = errors.moments(errors.smoothed(filtered, None))
+        gaps = errors.paths(filtered, count, rng) - means[:, None]
+        scores = np.linalg.solve(_roots(covariances), gaps.mT).mT.clip(-8, 8)
+        size = self._targets.size
+        cloud = self._cloud(regressed, rows, means, covariances)
+        return cloud.points_at(scores[..., :size], -scores[..., size if self._targets.votes else 0])
+
+    def most_probable_path(self, state: DecoderState, rows: Rows) -> Array:
+        """The likeliest path of the hidden errors, which is carried to each smoothed belief's median."""
+        cloud = self.smooth(state, rows, None).cloud
+        assert isinstance(cloud, Residuals)
+        likeliest = replace(cloud, chances=np.eye(len(cloud.classes))[cloud.chances.argmax(1)])
+        return likeliest.points_at(np.zeros((len(rows), 1, self._targets.size)), np.zeros((len(rows), 1)))[:, 0]
+
+    def observe(self, state: DecoderState, rows: Rows, seed: int) -> Iterator[Belief]:
+        return map(Belief.even, self.regression.observe(state.memory, rows, seed))
 
     def without(self, fold: int) -> "Decoder":
-        return replace(self, committee=self.committee.without(fold), readout=self.readout.without(fold))
+        return replace(self, regression=self.regression.without(fold), embedding=self.embedding.without(fold))
+
+    @property
+    def has_density(self) -> bool:
+        return self.has_likelihood
 
     @property
     def warm_up(self) -> int:
@@ -76,55 +136,78 @@ class Decoder(Filter[DecoderState]):
 
     @property
     def cost(self) -> float:
-        return 10 + self.committee.products / 10_000
+        return self.regression.cost
 
-
-@dataclass(frozen=True)
-class DecoderTraining:
-    """What the decoders of one set of examples share."""
-
-    examples: Examples
-
-    def decoder(self, has_network: bool) -> Decoder:
-        recruitment, states = self._recruitment
-        committee, estimates = recruitment.committee(has_network)
-        runs, coldness = recruitment.runs, recruitment.coldness
-        readout = Readout.fit(self._targets, runs, states, coldness, committee.curved.shares, estimates)
-        return Decoder(self._channels, committee, readout)
-
-    @cached_property
-    def _channels(self) -> Channels:
-        return Channels.fit(self.examples)
-
-    @cached_property
-    def _targets(self) -> Targets:
-        space = self.examples.space
-        return Targets.fit(self.examples.states[self.examples.known, : space.size], space.angles, space.is_discrete)
-
-    @cached_property
-    def _recruitment(self) -> tuple[Recruitment, Array]:
-        """Also the state at each of its rows, with 0 where that is unknown."""
-        examples, total = self.examples, len(self.examples.states)
-        whole = (
-            np.arange(total) if total <= MOST_ROWS else np.unique(self._stretches(STRETCHES, MOST_ROWS // STRETCHES))
+    def _looked_ahead(self, state: DecoderState, rows: Rows, lag: int | None) -> Regressed:
+        """A row within a step takes the correction of the last whole one."""
+        regressed = self.regression.run(state.memory, rows)[0]
+        if self.lookahead is None:
+            return regressed
+        steps = np.flatnonzero(regressed.is_whole)
+        runs = np.isinf(rows.elapsed).cumsum()[steps]
+        places = np.arange(len(steps))
+        ends = np.minimum(
+            runs.searchsorted(runs, "right"), steps.searchsorted(steps + (len(rows) if lag is None else lag), "right")
         )
-        replays = self._stretches(REPLAYS, min(REPLAY_ROWS, total // 8))
-        sources = np.r_[whole, replays.ravel()]
-        rows, is_replay = examples.rows[sources], np.arange(len(sources)) >= len(whole)
-        rows.elapsed[np.diff(sources, prepend=-2) != 1] = rows.elapsed[len(whole) :: replays.shape[1]] = np.inf
-        inputs, coldness, _ = self._channels(rows, None)
-        states = examples.states[sources, : examples.space.size]
-        is_known, early = np.isfinite(states).all(1), np.tile(1 / (np.arange(replays.shape[1]) + 5), len(replays))
-        weights = is_known * np.r_[np.ones(len(whole)), (REPLAY_SHARE * len(whole) * early / early.sum()).clip(max=1)]
-        targets = self._targets.encode(states := np.nan_to_num(states)).astype(np.float32, "C")
-        # The errors of a cold start are mostly beyond help, and would drown the differences between fits.
-        stakes = is_known * ~is_replay * (1.001 - coldness[:, -2]) ** 2
-        runs = Runs(inputs, np.isinf(rows.elapsed), targets, weights, stakes / stakes.max(), examples.folds[sources])
-        return Recruitment(runs, coldness), states
+        corrections, remaining = self.lookahead(
+            regressed.estimates[steps], regressed.inputs[steps], places - runs.searchsorted(runs), ends - 1 - places
+        )
+        latest = regressed.is_whole.cumsum() - 1
+        return regressed._replace(
+            estimates=regressed.estimates + corrections[latest],
+            deviations=regressed.deviations * np.sqrt(remaining[latest]),
+        )
 
-    def _stretches(self, count: int, length: int) -> Array:
-        """Rows (stretch, row), spread over those with a state."""
-        known = self.examples.known
-        places = (np.arange(count) + np.arange(1, count + 1) * 0.618 % 1) / count  # uneven, to miss no rhythm
-        firsts = known[(places * len(known)).astype(int)]
-        return np.asarray(firsts.clip(max=len(self.examples.states) - length)[:, None] + np.arange(length))
+    def _errors(self, regressed: Regressed, rows: Rows) -> HiddenErrors:
+        extra = np.sqrt(regressed.ignorance * self._variances)
+        known = None if rows.known is None else self._targets.errors(rows.known, regressed.estimates)
+        return HiddenErrors(self.loadings, self.persistence, regressed.deviations, extra, rows.elapsed, known)
+
+    def _filtered(self, state: DecoderState, regressed: Regressed, errors: HiddenErrors) -> Iterator[Moments]:
+        if state.prior is None:
+            return errors.filtered(state.errors, None)
+        estimate = regressed.estimates[0]
+        angles = self._targets.entry_angles
+        prior = self._entries(state.prior)
+        # Relative to the estimate. On a circle the training distribution has no centre, so it takes the prior's.
+        mean = wrap_where(angles, prior.mean - estimate)
+        training = Moments(np.where(angles, mean, self.training.mean - estimate), self.training.covariance)
+        return errors.filtered(state.errors, prior_as_readings(Moments(mean, prior.covariance), training))
+
+    def _entries(self, prior: Belief) -> Moments:
+        """The mean and covariance of the true entries under a prior on the state."""
+        points = prior.as_points()
+        return self._targets.moments(points.points.T.astype(float), points.weights.astype(float))
+
+    def _trace(self, regressed: Regressed, rows: Rows, means: Array, covariances: Array) -> Trace:
+        return Trace(self._cloud(regressed, rows, means, covariances), regressed.log_likelihood)
+
+    def _cloud(self, regressed: Regressed, rows: Rows, means: Array, covariances: Array) -> Residuals:
+        """The sum rule moves the atoms to the errors' `means` and stretches them to their `covariances`."""
+        targets, size = self._targets, self._targets.size
+        estimates = regressed.estimates + means
+        unknown = regressed.ignorance[:, -1:] * (covariances[:, -1, -1:] / self._variances[-1]).clip(max=1) ** 0.5
+        chances = (1 - unknown) * targets.chances(estimates) + unknown / len(targets.classes)
+        if rows.known is not None:
+            allowed = targets.allowed(rows.known)
+            chances = chances * (allowed | ~allowed.any(1, keepdims=True))
+            chances /= chances.sum(1, keepdims=True)
+        roots = _roots(covariances[:, :size, :size])
+        return Residuals(
+            estimates[:, :size], roots, regressed.features, chances, self.embedding,
+            targets.is_continuous, targets.classes, self.kernel,
+        )  # fmt: skip
+
+    @property
+    def _targets(self) -> Targets:
+        return self.regression.targets
+
+    @cached_property
+    def _variances(self) -> Array:
+        return np.asarray(self.training.covariance.diagonal())
+
+
+def _roots(covariances: Array) -> Array:
+    return np.linalg.cholesky(
+        covariances * (1 + 1e-9 * np.eye(covariances.shape[1])) + EXACT * np.eye(covariances.shape[1])
+    )

@@ -1,17 +1,18 @@
 """The history decoder: a kernel regression of the state on running averages of the readings."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 from scipy.linalg import lapack
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
-from kbfilter.embeddings.belief import Belief, Rows
-from kbfilter.embeddings.mixture import Mixture
+from kbfilter.embeddings.belief import Rows
 from kbfilter.embeddings.space import lift
-from kbfilter.filters.protocol import Filter, Trace
-from kbfilter.recovery.cloud import Gaussians
+from kbfilter.models.decoder.regression import Regressed
+from kbfilter.models.decoder.targets import Targets
 from kbfilter.regression.trend import Trend
 
 
@@ -53,37 +54,34 @@ class RunningAverages:
         return averages.reshape(len(rows), -1), sums[:, :, 1].mean(2), sums[-1]
 
 
-@stored("history-decoder-state")
+@stored("averages-regression")
 @dataclass(frozen=True)
-class AveragesState:
-    sums: Array | None
-    has_prior: bool
+class AveragesRegression:
+    """What a `Decoder` needs of a regression. Its memory is the running sums."""
 
-
-@stored("history-decoder")
-@dataclass(frozen=True)
-class AveragesDecoder(Filter[AveragesState]):
     history: RunningAverages
     trend: Trend
-    noise: Mixture
     usual: Array  # the mean summary
     whitener: Array  # scaled so that nearly every training summary is within 1 of the mean
+    targets: Targets
+    bias: Array  # (coordinate,) the mean error, in the trend's standard deviations
+    cost = 50.0
 
-    def start(self, prior: Belief | None) -> AveragesState:
-        return AveragesState(None, prior is not None)
+    def start(self) -> None:
+        return None
 
-    def run(self, state: AveragesState, rows: Rows) -> tuple[Trace, AveragesState]:
-        """Trust falls where the summary is unlike any in training, as it is after a gap or a jump."""
-        averages, seen, sums = self.history(rows, state.sums)
-        centre, spread = (part.T.astype(float) for part in self.trend(averages.T))
-        spread = np.broadcast_to(spread, centre.shape)[:, None]
-        mixture = Mixture(
-            np.repeat(self.noise.weights, len(rows), 0),
-            centre[:, None] + spread * self.noise.means,
-            self.noise.covariances * spread[..., None] * spread[..., None, :],
-        )
-        novelty = (((np.c_[averages, seen] - self.usual) @ self.whitener) ** 2).sum(1)
-        trust = np.exp(3 * (1 - novelty).clip(-20, 0))
-        if state.has_prior:  # it cannot use one, so it stays out until the averages have outlived it
-            trust *= (rows.numbers * min(self.history.rates)).clip(1e-20, 1) ** 8
-        return Trace(Gaussians(mixture), np.full(len(rows), np.nan), trust), AveragesState(sums, state.has_prior)
+    def run(self, memory: Array | None, rows: Rows) -> tuple[Regressed, Array]:
+        """It knows less where the summary is unlike any in training, as it is after a gap or a jump."""
+        averages, seen, sums = self.history(rows, memory)
+        centres, deviations = (part.T.astype(float) for part in self.trend(averages.T))
+        deviations = np.broadcast_to(deviations, centres.shape)
+        novelty = (((np.c_[averages, seen] - self.usual) @ self.whitener) ** 2).sum(1, keepdims=True)
+        ignorance = np.broadcast_to(1 - np.exp(3 * (1 - novelty).clip(-20, 0)), centres.shape)
+        estimates, is_whole = centres + deviations * self.bias, np.ones(len(rows), bool)
+        return Regressed(estimates, deviations, ignorance, estimates, averages, is_whole, np.nan * is_whole), sums
+
+    def observe(self, memory: Array | None, rows: Rows, seed: int) -> Iterator[Array]:
+        return repeat(np.full((rows.observations.shape[1], 1), np.nan), len(rows))
+
+    def without(self, fold: int) -> "AveragesRegression":
+        return self

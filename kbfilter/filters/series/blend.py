@@ -76,7 +76,7 @@ class Blend(Filter[Both]):
         weights = np.hstack([(1 - shares) * linear.weights, shares * curved.weights])
         with np.errstate(divide="ignore"):
             logs = np.log([[1 - self.share], [self.share]]) + np.array([first.log_likelihood, second.log_likelihood])
-        return Trace(Points(points, weights, curved.resolution), np.logaddexp(*logs), first.trust)
+        return Trace(Points(points, weights, curved.resolution), np.logaddexp(*logs))
 
 
 def structural_part(member: object) -> StructuralFilter | None:

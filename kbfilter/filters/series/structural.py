@@ -79,7 +79,7 @@ class StructuralFilter(Filter[Known]):
     def smooth(self, state: Known, rows: Rows, lag: int | None) -> Trace:
         runs = [self._trace(some, [one.smoothed(lag) for one in some], own) for own, some in self._runs(state, rows)]
         points = np.concatenate([np.asarray(run.cloud.atoms()[0]) for run in runs])
-        return Trace(self._cloud(points), np.concatenate([run.log_likelihood for run in runs]), np.ones(len(rows)))
+        return Trace(self._cloud(points), np.concatenate([run.log_likelihood for run in runs]))
 
     def sample_paths(self, state: Known, rows: Rows, count: int, rng: np.random.Generator) -> Array:
         runs = []
@@ -136,7 +136,7 @@ class StructuralFilter(Filter[Known]):
             logs = log_sum_exp(one.log_likelihoods + one.structure.transform.apply(values)[1], 0)
             first = -np.log(np.pi * (1 + values**2))  # a Cauchy as wide as the training values
             total += np.nan_to_num(np.where(one.log_likelihoods[0], logs - np.log(len(one.images)), first) + rescaling)
-        return Trace(self._cloud(self._atoms(passes, beliefs)), total, np.ones(len(rows)))
+        return Trace(self._cloud(self._atoms(passes, beliefs)), total)
 
     def _atoms(self, passes: Sequence[Pass], beliefs: Sequence[Array]) -> Array:
         """(row, channel, atom): evenly spread quantiles of each member's Student's t, in the series' own terms."""

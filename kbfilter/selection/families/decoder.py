@@ -5,7 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from kbfilter.filters.decoder.filter import Decoder, DecoderTraining
+from kbfilter.core.errors import InputError
+from kbfilter.filters.decoder.filter import Decoder
+from kbfilter.filters.decoder.training import fit_decoder
+from kbfilter.models.decoder.training import RegressionTraining
 from kbfilter.selection.family import Family
 
 LEAST_ROWS = 100  # with a state; fewer cannot both fit the learners and tell them apart
@@ -22,20 +25,25 @@ class DecoderSpec:
 class DecoderFamily(Family[DecoderSpec]):
     """A decoder averages over its own settings. The network doubles the fit's time, so it comes second."""
 
-    rules = ("auto",)
+    rules = ("auto", "decoder")
 
     def starts(self) -> list[DecoderSpec]:
         examples = self.examples
         is_free = self.parts.is_learned and self.settings.memory is None
         is_enough = len(examples.known) >= LEAST_ROWS and np.ptp(examples.folds[examples.known]) > 0
-        return [DecoderSpec()] if is_free and is_enough and len(examples.arrivals) and self.parts.tests.any else []
+        is_enough = is_enough and len(examples.arrivals) > 0
+        if self.settings.rule != "decoder":
+            return [DecoderSpec()] if is_free and is_enough and self.parts.tests.any else []
+        if not is_enough:
+            raise InputError(f"a decoder needs {LEAST_ROWS} rows with a state, some of them consecutive")
+        return [DecoderSpec()]
 
     def build(self, spec: DecoderSpec) -> Decoder:
-        return self._training.decoder(spec.has_network)
+        return fit_decoder(self._training, spec.has_network, self.settings.kernel, self.settings.state_kernel)
 
     def finished(self, spec: DecoderSpec) -> DecoderSpec:
         return DecoderSpec(has_network=True)
 
     @cached_property
-    def _training(self) -> DecoderTraining:
-        return DecoderTraining(self.examples)
+    def _training(self) -> RegressionTraining:
+        return RegressionTraining(self.examples)

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from kbfilter.core.arrays import Array, evenly, scattered, solve_positive
+from kbfilter.filters.calibrator import Calibrator
 from kbfilter.filters.ensemble import Ensemble
 from kbfilter.filters.monitor import Monitor
 from kbfilter.filters.points.particles import Particles
@@ -18,7 +19,6 @@ from kbfilter.filters.protocol import Filter
 from kbfilter.filters.series.blend import Blend
 from kbfilter.filters.series.structural import StructuralFilter
 from kbfilter.models.examples import Examples
-from kbfilter.recovery.estimate import AS_IS, WIDTHS, Widening
 from kbfilter.selection.families.series_horizon import lag_share
 from kbfilter.selection.families.series_lags import fit_lags
 from kbfilter.selection.families.series_structure import fit_structural
@@ -40,9 +40,11 @@ def fit_series(trials: Trials, settings: Settings) -> tuple[Ensemble, tuple[Cand
     log_likelihood = member.run(member.start(None), rows)[0].log_likelihood
     monitor = Monitor.fit(log_likelihood, np.isfinite(rows.observations).sum(1))
     monitor = replace(monitor, limit=np.inf)  # a series follows its readings, so it is never lost
-    widening, log_scales = Widening(WIDTHS, AS_IS[None]), np.log(examples.observation_space.scale)
+    log_scales = np.log(examples.observation_space.scale)
     record = tuple(Candidate(name, np.nan, space.log_volume - score, share) for name, score, share in candidates)
-    return Ensemble((member,), np.ones(1), widening, space, trials.region, monitor, log_scales), record
+    return Ensemble(
+        (member,), Calibrator.neutral(np.ones(1), space.size, monitor), space, trials.region, log_scales
+    ), record
 
 
 def _choose(trials: Trials, settings: Settings) -> tuple[Filter[Any], list[tuple[str, float, float]]]:

@@ -6,13 +6,12 @@ from itertools import pairwise
 import numpy as np
 from scipy.special import ndtri
 
-from kbfilter.core.arrays import Array, evenly, scattered, systematic_indices
+from kbfilter.core.arrays import Array, evenly, scattered, standard_error, systematic_indices
 from kbfilter.embeddings.belief import Belief
 from kbfilter.filters.points.particles import Particles
 from kbfilter.filters.series.structural import StructuralFilter
 from kbfilter.models.examples import Examples
 from kbfilter.models.lags import LagMotion
-from kbfilter.selection.stacking import standard_error
 
 HORIZON, FORECASTS, ATOMS = 16, 120, 96
 LESS, MORE = (0.85, 0.7), (1.15, 1.3)

@@ -15,6 +15,7 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
 from kbfilter.regression.sequence.banks import Bank, Filtered, identified
 from kbfilter.regression.sequence.forest import fit_forest
+from kbfilter.regression.sequence.increments import fit_summed
 from kbfilter.regression.sequence.kernel import fit_kernel
 from kbfilter.regression.sequence.learner import Fit, Learner, Runs, by_fold, shares_by_covariance, shares_by_loss
 from kbfilter.regression.sequence.linear import SHARPNESS, fit_linear
@@ -24,6 +25,7 @@ LINEAR_CHANNELS, CURVED_CHANNELS = 256, 48  # more are cut to their principal co
 LINEAR_FEATURES, CURVED_FEATURES = 320, 256
 LAGUERRE_SPANS = (1, 3, 10, 30)
 ORDER, FEW_CHANNELS = 8, 16  # poles are identified only for few channels
+LAGS = 6  # on which an increment may depend
 LONGEST_SPAN = 150
 FRESH_ERROR = 0.3  # each learner is taken to make this much more squared error on a new run, in a way of its own
 LEAST_SHARE = 0.05
@@ -121,7 +123,7 @@ class Recruitment:
     @cached_property
     def _linear(self) -> Fit[Panel]:
         # No fixed filter can serve both a cold start and a long run, so these learn the long run.
-        axes = _principal_axes(self.runs, LINEAR_CHANNELS)
+        axes = principal_axes(self.runs, LINEAR_CHANNELS)
         runs = replace(self.runs, inputs=_along(self.runs.inputs, axes), weights=self.runs.stakes)
         channels = runs.inputs.shape[1]
         banks = [Bank.laguerre(span, np.clip(LINEAR_FEATURES // channels, 2, 16)) for span in LAGUERRE_SPANS]
@@ -135,7 +137,7 @@ class Recruitment:
 
     @cached_property
     def _axes(self) -> Array | None:
-        return _principal_axes(self.runs, CURVED_CHANNELS)
+        return principal_axes(self.runs, CURVED_CHANNELS)
 
     @cached_property
     def _runs(self) -> Runs:
@@ -152,7 +154,14 @@ class Recruitment:
 
     @cached_property
     def _curved(self) -> list[Fit[Learner]]:
-        return [*self._twins, *(self._fitted(fit, self._is_guided) for fit in (_kernel_on_averages, _forest))]
+        others = [self._fitted(fit, self._is_guided) for fit in (_kernel_on_averages, _forest)]
+        return [*self._twins, *others, self._summed]
+
+    @cached_property
+    def _summed(self) -> Fit[Learner]:
+        outputs = self.runs.targets.shape[1]
+        scale = _guess_scale(self._runs.inputs.shape[1] - outputs - 1, outputs)
+        return fit_summed(self._runs, scale, Bank.orthonormal([0.0] * min(_bank_size(self._runs), LAGS)), fit_kernel)
 
     @cached_property
     def _network(self) -> Fit[Learner]:
@@ -201,12 +210,16 @@ def _bank_size(runs: Runs) -> int:
 
 
 def _joined(inputs: Array, guess: Array, coldness: Array) -> Array:
-    """The guess is scaled to weigh about half as much as all the inputs."""
-    weight = max(inputs.shape[1] / (2 * guess.shape[1]), 1) ** 0.5
+    weight = _guess_scale(inputs.shape[1], guess.shape[1])
     return np.concatenate([inputs, 0.5 * coldness.sum(1, keepdims=True), weight * guess], 1, dtype=np.float32)
 
 
-def _principal_axes(runs: Runs, most: int) -> Array | None:
+def _guess_scale(inputs: int, outputs: int) -> float:
+    """So that the guess weighs about half as much as all the inputs."""
+    return float(max(inputs / (2 * outputs), 1) ** 0.5)
+
+
+def principal_axes(runs: Runs, most: int) -> Array | None:
     """Scaled so that the components have unit variance on average."""
     if runs.inputs.shape[1] <= most:
         return None

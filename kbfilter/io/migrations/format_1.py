@@ -1,4 +1,4 @@
-"""Bring files of older formats up to date. It works on plain data, before any class is built.
+"""From format 1 to format 2.
 
 Format 1 named each object after its class at the time. Most only need their tag.
 """
@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from scipy.linalg import block_diag
 
-import kbfilter.filters.retired  # noqa: F401
 from kbfilter.core.arrays import Array
 from kbfilter.io.objects import Node, rewritten
 from kbfilter.models.hidden import factored
@@ -33,10 +32,7 @@ TAGS = {
 FIELDS = {"notches": "quanta", "most_doubt": "most_uncertainty", "watch": "monitor"}
 
 
-def migrated(root: Any, version: int) -> Any:
-    """`root` is a fitted model, or a tracker's pair of a model and its position."""
-    if version > 1:
-        return root
+def migrated(root: Any) -> Any:
     root = rewritten(root, _renamed)
     fitted, *positions = root if isinstance(root, tuple) else (root,)
     old = fitted["ensemble"]
@@ -118,20 +114,13 @@ def _as_gaussian(belief: Node, member: Node) -> Node:
 
 
 def _progress(old: Node, ensemble: Node) -> Node:
-    """Where decoders knew most, forecasts set off from the last answer of the one that knew most."""
-    carries, answer = old["carries"], None
-    known = ensemble["shares"] * [bool(carry.fields.get("answer")) * carry["trust"] for carry in carries]
-    if known.sum() > 0.5:
-        density = carries[np.argmax(known)]["answer"]
-        atoms = {"points": density["means"][0].T, "weights": density["weights"][0]}
-        answer = Node("belief", atoms | {"covariances": density["covariances"][0]})
-    states = tuple(_state(carry, member) for carry, member in zip(carries, ensemble["members"], strict=True))
-    return Node("progress", {"states": states, "alarm": old["alarm"], "answer": answer})
+    states = tuple(_state(*pair) for pair in zip(old["carries"], ensemble["members"], strict=True))
+    return Node("progress", {"states": states, "alarm": old["alarm"]})
 
 
 def _state(carry: Node, member: Node) -> Node:
     if member.tag == "history-decoder":
-        return Node("history-decoder-state", {"sums": carry["history"], "has_prior": bool(carry["prior"])})
+        return Node("history-decoder-state", {"sums": carry["history"]})
     latest = Node("latest-belief", {name: carry[name] and _belief(carry[name]) for name in ("belief", "prior")})
     if member.tag == "gaussian-filter" and carry["belief"]:
         latest.fields["belief"] = _as_gaussian(carry["belief"], member)

@@ -1,0 +1,129 @@
+"""The decoder's errors as hidden processes, which is what ties its beliefs at different rows together.
+
+The state is x_t = x̂_t + L_t h_t. Part of h is the error that remains with a whole history, whose lifetimes are those of
+the held-out errors, and the rest is what a cold start or a gap has cost. With no prior and no known state, h keeps its
+stationary distribution. Either one is a linear reading of h, so Kalman's filter and smoother carry it to other rows.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from kbfilter.core.arrays import Array, solve_positive
+from kbfilter.core.compiled import plain
+from kbfilter.filters.known import EXACT
+from kbfilter.regression.processes import Moments, predict, update
+
+WEAKEST_PRIOR = 0.95  # of the training variance; a prior that is wider only tilts the belief
+
+
+@dataclass(frozen=True)
+class HiddenErrors:
+    """Over some rows."""
+
+    usual: Array  # (entry, process) the loadings of an error of unit variance
+    persistence: Array  # (process + entry,) of those, and then of what missing history costs
+    deviations: Array  # (row, entry) of the error with a whole history
+    extra: Array  # (row, entry) the standard deviation that missing history adds
+    elapsed: Array  # (row,)
+    known: Array | None  # (row, entry) the true errors, NaN where unknown
+
+    def loadings(self, row: int) -> Array:
+        """L_t (entry, hidden)."""
+        return np.hstack([self.deviations[row, :, None] * self.usual, np.diag(self.extra[row])])
+
+    def stationary(self) -> tuple[Array, Array]:
+        """The errors' means (row, entry) and covariances (row, entry, entry), where nothing is known of h."""
+        covariances = self._correlation * (self.deviations[:, None] * self.deviations[..., None])
+        return np.zeros(self.extra.shape), covariances + self.extra[..., None] ** 2 * np.eye(len(self.usual))
+
+    def moments(self, beliefs: Sequence[Moments] | Iterator[Moments]) -> tuple[Array, Array]:
+        """The same under one belief about h for each row."""
+        means, covariances = self.stationary()
+        for row, belief in enumerate(beliefs):
+            loadings = self.loadings(row)
+            means[row] = loadings @ belief.mean
+            covariances[row] = loadings @ belief.covariance @ loadings.T
+        return means, covariances
+
+    def filtered(self, before: Moments | None, prior: tuple[Array, Array, Array] | None) -> Iterator[Moments]:
+        """The belief after each row. A `prior`, from `prior_as_readings`, is read at the first."""
+        belief = before or Moments.stationary(len(self.persistence))
+        work = np.empty(len(self.persistence))
+        for row, elapsed in enumerate(self.elapsed.tolist()):
+            belief = belief.copy()
+            predict(belief.mean, belief.covariance, self.persistence**elapsed)
+            if prior is not None and not row:
+                for axis, value, noise in zip(*prior, strict=True):
+                    update(belief.mean, belief.covariance, plain(axis @ self.loadings(0)), value, noise, work)
+            for j in () if self.known is None else np.flatnonzero(np.isfinite(self.known[row])):
+                assert self.known is not None
+                update(belief.mean, belief.covariance, self.loadings(row)[j], self.known[row, j], EXACT, work)
+            yield belief
+
+    def smoothed(self, filtered: Sequence[Moments], lag: int | None) -> list[Moments]:
+        """Given the known states of later rows too: all of them, or those in the next `lag` rows."""
+        if self.known is None:
+            return list(filtered)
+        beliefs, done = list(filtered), 0
+        told = np.flatnonzero(np.isfinite(self.known).any(1)).tolist()
+        for last in told[::-1] if lag is not None else told[-1:]:
+            # Each row takes its belief from the latest known state that it may look at.
+            first = 0 if lag is None else max(last - lag, 0)
+            later = filtered[last]
+            for row in range(last - 1, first - 1, -1):
+                later = self._earlier(filtered[row], later, row + 1)
+                if not done or row < done:
+                    beliefs[row] = later
+            if not (done := first):
+                break
+        return beliefs
+
+    def paths(self, filtered: Sequence[Moments], count: int, rng: np.random.Generator) -> Array:
+        """Errors (row, path, entry), by forward filtering and backward sampling (Frühwirth-Schnatter 1994)."""
+        paths = np.empty((len(filtered), count, len(self.usual)))
+        hidden = np.zeros(0)
+        for row in reversed(range(len(filtered))):
+            mean, covariance = filtered[row].mean, filtered[row].covariance
+            if row + 1 < len(filtered):
+                predicted, gain = self._link(filtered[row], row + 1)
+                mean = mean + (hidden - predicted.mean) @ gain.T
+                covariance = covariance - gain @ predicted.covariance @ gain.T
+            root = np.linalg.cholesky((covariance + covariance.T) / 2 + 1e-9 * np.eye(len(covariance)))
+            hidden = mean + rng.standard_normal((count, len(root))) @ root.T
+            paths[row] = hidden @ self.loadings(row).T
+        return paths
+
+    def _earlier(self, filtered: Moments, later: Moments, row: int) -> Moments:
+        """The step of Rauch, Tung and Striebel (1965), from the smoothed belief at `row` to that at the row before."""
+        predicted, gain = self._link(filtered, row)
+        mean = filtered.mean + gain @ (later.mean - predicted.mean)
+        return Moments(mean, filtered.covariance + gain @ (later.covariance - predicted.covariance) @ gain.T)
+
+    def _link(self, filtered: Moments, row: int) -> tuple[Moments, Array]:
+        """The prediction for `row`, and the regression of the processes before it on those at it."""
+        kept = self.persistence ** self.elapsed[row]
+        predicted = filtered.copy()
+        predict(predicted.mean, predicted.covariance, kept)
+        return predicted, solve_positive(predicted.covariance, kept[:, None] * filtered.covariance).T
+
+    @cached_property
+    def _correlation(self) -> Array:
+        return np.asarray(self.usual @ self.usual.T)
+
+
+def prior_as_readings(prior: Moments, training: Moments) -> tuple[Array, Array, Array]:
+    """Readings that turn the `training` distribution into the `prior`: their axes (reading, entry), values and noises.
+
+    A regression's belief already holds the training distribution, so Bayes' rule multiplies it by the ratio of the two.
+    Along the axes that whiten one and leave the other with variances λ and means μ, that ratio is the likelihood of
+    a reading μ / (1 − λ) with noise λ / (1 − λ).
+    """
+    whitener = np.linalg.inv(np.linalg.cholesky(training.covariance))
+    variances, rotation = np.linalg.eigh(whitener @ prior.covariance @ whitener.T)
+    axes = rotation.T @ whitener
+    variances = variances.clip(EXACT, WEAKEST_PRIOR)
+    values = axes @ training.mean + axes @ (prior.mean - training.mean) / (1 - variances)
+    return axes, values, variances / (1 - variances)
