@@ -1,7 +1,5 @@
 """Own clocks, priors, known states and late rows, against a Kalman filter written here."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,10 +8,6 @@ from scipy import stats
 
 import kbfilter as kb
 from kbfilter import simulators
-from kbfilter.data.batches import read_batch
-from kbfilter.data.training import read_examples
-from kbfilter.filters.decoder.filter import DecoderTraining
-from kbfilter.recovery.estimate import AS_IS, WIDTHS, Widening
 from kbfilter.selection.families.points import PointFamily
 
 STEP, DRIFT, NOISE = 0.1, np.array([[1.0, 0.6], [0.6, 2.0]]), 0.25  # the drift's covariance is per second
@@ -189,28 +183,6 @@ def test_a_rule_that_cannot_refuses_by_name():
         model.filter(readings, known_states=states)
     with pytest.raises(kb.InputError, match="rule 'kalman' moves only in even steps"):
         model.filter(table(np.arange(80), y=readings), at=[3.5])
-
-
-def test_a_decoder_stands_aside_between_steps_and_at_known_states_in_batch_and_live():
-    states, readings = wander(300, 0)
-    frame = table(np.arange(300), y=readings)
-    model = kb.KernelBayesFilter("gaussian", rng=0).fit(states, frame)
-    fitted, alone = model.fitted, model.filter(frame[:60], at=[20.5]).mean()
-    examples = read_examples(read_batch(states=states, observations=frame).runs, fitted.schema)
-    members = fitted.ensemble.lead, DecoderTraining(examples).decoder(has_network=False)
-    widening = Widening(WIDTHS, np.tile(0.9 * AS_IS + 0.1 * np.eye(len(AS_IS))[-1], (2, 1)))
-    mixed = replace(fitted.ensemble, members=members, shares=np.array([0.1, 0.9]), widening=widening)
-    model = kb.KernelBayesFilter.restored(replace(fitted, ensemble=mixed))
-    np.testing.assert_allclose(model.filter(frame[:60], at=[20.5]).mean(), alone, atol=1e-6)
-    known, tracker = np.where(np.arange(60) % 20 == 5, states[:60], np.nan), model.start()
-    batch = model.filter(readings[:60] + 2, known_states=known)
-    live = [
-        tracker.step(reading + 2, known_state=state).mean().item()
-        for reading, state in zip(readings, known, strict=False)
-    ]
-    np.testing.assert_allclose(batch.mean()[:, 0], live, atol=1e-4)
-    np.testing.assert_allclose(batch.mean()[5::20, 0], states[5:60:20], atol=1e-4)
-    assert batch.std()[5::20].max() < 0.01
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def with_worst_stretches(report: xr.Dataset, surprise: Callable[[Array], Array],
         firsts.append(first := int(means.argmax()))
         means[max(first - length + 1, 0) : first + length] = -np.inf
     rows, times = np.add.outer(np.array(firsts, int), np.arange(length)), report["time"].to_numpy()
-    surprises = np.array([surprise(own) for own in report["row"].to_numpy()[rows]]).reshape(-1, len(channels))
+    surprises = np.array([surprise(own) for own in report["row"].to_numpy()[rows]]).reshape(len(rows), len(channels))
     return report.assign(
         stretch_sequence=("stretch", runs[rows[:, 0]]),
         stretch_start=("stretch", times[rows[:, 0]]),

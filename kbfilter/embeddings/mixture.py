@@ -63,6 +63,11 @@ class Mixture:
         """The inverses of the roots."""
         return whiten(self.covariances)
 
+    @cached_property
+    def spectrum(self) -> tuple[Array, Array]:
+        """The covariances' eigenvalues (step, component, axis) and eigenvectors (step, component, coordinate, axis)."""
+        return np.linalg.eigh(self.covariances)
+
     @property
     def log_heights(self) -> Array:
         """(step, component): the log of each weighted component at its own mean."""

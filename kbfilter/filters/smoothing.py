@@ -3,6 +3,7 @@
 from typing import cast
 
 import numpy as np
+from scipy.ndimage import uniform_filter1d
 from scipy.special import softmax
 
 from kbfilter.core.arrays import Array, blocks
@@ -13,6 +14,8 @@ from kbfilter.embeddings.space import Space
 from kbfilter.filters.ensemble import Ensemble, Progress
 from kbfilter.filters.protocol import PathFinder, Smoother
 from kbfilter.recovery.estimate import MEMBER_COMPONENTS, Pending, Widening
+
+STAY = 200  # rows over which a path sees the shares averaged, as it jumps whenever it changes member
 
 
 def smooth(ensemble: Ensemble, start: Progress, rows: Rows, lag: int | None = None) -> Pending:
@@ -26,7 +29,7 @@ def smooth(ensemble: Ensemble, start: Progress, rows: Rows, lag: int | None = No
 
 
 def sample_paths(ensemble: Ensemble, start: Progress, rows: Rows, count: int, rng: np.random.Generator) -> Array:
-    """Whole paths (row, path, coordinate), whose marginals are the smoother's, less its broad component.
+    """Whole paths (row, path, coordinate), from the smoother's members, calibrated as it is but for its broad part.
 
     A path keeps one place in the members' shares and one of the widths throughout, as a run keeps its day.
     """
@@ -35,7 +38,8 @@ def sample_paths(ensemble: Ensemble, start: Progress, rows: Rows, count: int, rn
         return members[0].sample_paths(start.states[0], views[0], count, rng)
     smoothed, space = smooth(ensemble, start, rows), ensemble.space
     places = (rng.permutation(count) + rng.random(count)) / count
-    owners = (places[:, None] > smoothed.shares.cumsum(1)[:, None, :-1]).sum(2)
+    shares = uniform_filter1d(smoothed.shares, STAY, axis=0, mode="reflect")
+    owners = (places[:, None] > shares.cumsum(1)[:, None, :-1]).sum(2)
     paths = np.empty((len(rows), count, space.size))
     for k, member in enumerate(members):
         if not len(wanted := np.flatnonzero((owners == k).any(0))):
@@ -80,7 +84,8 @@ def _stretched(points: Array, widths: Array, mixture: Mixture, widening: Widenin
     for rows in blocks(len(points), points[0].size * mixture.components):
         part = mixture[rows]
         near = space.above(part.means[:, :1] - np.pi, points[rows])
-        factors = widening.factors(part, widths[rows].T[..., None]).swapaxes(0, 1)
-        growth = softmax(part.log_terms(near), 1).mT * (factors - 1)
-        moved[rows] = near + (growth.sum(2, keepdims=True) * near - growth @ part.means) * ~space.is_discrete
+        variances, axes = part.spectrum
+        growth = widening.factors(variances[:, :, None], widths[rows, None, :, None]) - 1
+        steps = ((near[:, None] - part.means[:, :, None]) @ axes * growth) @ axes.mT
+        moved[rows] = near + np.einsum("tkp,tkpd->tpd", softmax(part.log_terms(near), 1), steps) * ~space.is_discrete
     return moved

@@ -151,15 +151,15 @@ class Points(Cloud):
 
     def variance(self) -> Array:
         gaps = self.points - self._mean[..., None].astype(self.points.dtype)
-        return np.asarray(np.vecdot(gaps * gaps, self.valid_weights[:, None]) + self.resolution.blur**2)
+        return np.asarray(np.vecdot(gaps * gaps, self._valid_weights[:, None]) + self.resolution.blur**2)
 
     def outline(self, coordinates: Array) -> tuple[Array, Array, Array]:
         smoothing = np.maximum(self.resolution.blur, self.resolution.fallback)[coordinates, None]
-        return self.points[:, coordinates], smoothing.astype(self.points.dtype), self.valid_weights
+        return self.points[:, coordinates], smoothing.astype(self.points.dtype), self._valid_weights
 
     def recover(self, space: Space, most_components: int) -> Mixture:
         resolution = self.resolution._replace(blur=np.maximum(self.resolution.blur, FINEST))
-        points, weights = thin(self.points, self.valid_weights, resolution.most_atoms)
+        points, weights = thin(self.points, self._valid_weights, resolution.most_atoms)
         if not space.is_flat:
             points = _unfolded(points, weights, space)
         pooled = pool_atoms(points, weights, resolution, most_components)
@@ -170,7 +170,7 @@ class Points(Cloud):
         return self.points, self.weights
 
     def diagnostics(self) -> tuple[Array, Array]:
-        return effective_count(self.valid_weights), abs(self.weights.clip(max=0).sum(1))
+        return effective_count(self._valid_weights), abs(self.weights.clip(max=0).sum(1))
 
     @property
     def bytes(self) -> int:
@@ -178,12 +178,12 @@ class Points(Cloud):
 
     @cached_property
     def _mean(self) -> Array:
-        weights = self.valid_weights
+        weights = self._valid_weights
         sums = np.vecdot(self.points, weights[:, None])  # step by step, so no step's rounding depends on the others
         return np.asarray(sums / weights.sum(1, keepdims=True), float)
 
     @cached_property
-    def valid_weights(self) -> Array:
+    def _valid_weights(self) -> Array:
         return self.weights if self.weights.min(initial=0) >= 0 else repair(self.points[0], self.weights)
 
 

@@ -74,52 +74,6 @@ def broadened(mixture: Mixture, covariance: Array) -> Mixture:
     return Mixture(np.ones((steps, 1)), mixture.mean()[:, None], np.tile(2 * covariance, (steps, 1, 1, 1)))
 
 
-@stored("widening")
-@dataclass(frozen=True)
-class Widening:
-    """How each member's density is stretched into variants: one for each width, then a broad one."""
-
-    widths: Array
-    shares: Array  # (member, variant), each row summing to 1
-    ceiling: float = math.inf  # a variance, in standard units, that no component is stretched past
-
-    @classmethod
-    def none(cls, members: int) -> "Widening":
-        return cls(np.ones(1), np.tile([1.0, 0.0], (members, 1)))
-
-    def factors(self, mixture: Mixture, width: float | Array) -> Array:
-        """(step, component) what a `width` multiplies the standard deviations by.
-
-        A belief that is as wide as the ceiling knows nothing, so it has nothing to be wrong about. With r the ratio of
-        its greatest variance to the ceiling, the width acts on the rest of its precision: 1 / f² = r + (1 − r) / width².
-        """
-        ratios = (mixture.covariances.diagonal(0, 2, 3).max(2) / self.ceiling).clip(max=1)
-        return np.asarray(width / np.sqrt(1 + ratios * (width**2 - 1)))
-
-    def stretched(self, mixture: Mixture, width: float | Array) -> Mixture:
-        """Each component about its own mean. `width` is a number or (step, 1)."""
-        return mixture.widened(self.factors(mixture, width)[..., None, None])
-
-    def variants(self, member: int, mixture: Mixture, covariance: Array) -> Iterator[Mixture]:
-        """Those with a share, one at a time as each may be large. None of them moves the mean."""
-        wanted = self.shares[member] > 0
-        yield from (self.stretched(mixture, width) for width in self.widths[wanted[:-1]])
-        if wanted[-1]:
-            yield broadened(mixture, covariance)
-
-    def body(self, mixtures: Sequence[Mixture], member_shares: Array) -> Mixture:
-        """Blend the members' densities, whose shares are (step or 1, member), without the broad variant."""
-        shares = self.shares[:, :-1] + 1e-9 * ~self.shares[:, :-1].any(1, keepdims=True)
-        variants = [self.stretched(mixtures[member], self.widths[width]) for member, width in np.argwhere(shares)]
-        weights = (member_shares[:, :, None] * shares)[:, shares > 0]
-        return blend(variants, weights / weights.sum(1, keepdims=True))
-
-    def draw(self, member: int, count: int, rng: np.random.Generator) -> Array:
-        """So many widths, as often as their shares say."""
-        shares = self.shares[member, :-1] + 1e-12
-        return rng.choice(self.widths, count, p=shares / shares.sum())
-
-
 class Mix(NamedTuple):
     """How the members' beliefs are put together at each step. It keeps their mean, averaged by the shares."""
 
@@ -133,6 +87,59 @@ class Mix(NamedTuple):
     def shift(self, member: int) -> Array:
         """(step, coordinate or 1)."""
         return np.zeros((len(self.shares), 1)) if self.shifts is None else self.shifts[:, member]
+
+
+@stored("widening")
+@dataclass(frozen=True)
+class Widening:
+    """How each member's density is stretched into variants: one for each width, then a broad one."""
+
+    widths: Array
+    shares: Array  # (member, variant), each row summing to 1
+    ceiling: float = math.inf  # a variance, in standard units, that no component is stretched past
+
+    @classmethod
+    def none(cls, members: int) -> "Widening":
+        return cls(np.ones(1), np.tile([1.0, 0.0], (members, 1)))
+
+    def factors(self, variances: Array, width: float | Array) -> Array:
+        """What a `width` multiplies the standard deviation by, along axes that have these `variances`.
+
+        Where a belief is as wide as the ceiling it knows nothing, so it has nothing to be wrong about. With r the ratio
+        of the variance to the ceiling, the width acts on the rest of the precision: 1 / f² = r + (1 − r) / width².
+        """
+        return np.asarray(width / np.sqrt(1 + (variances / self.ceiling).clip(0, 1) * (width**2 - 1)))
+
+    def stretched(self, mixture: Mixture, width: float | Array) -> Mixture:
+        """Each component about its own mean, along its own axes. `width` is a number or (step,)."""
+        width = np.reshape(width, (-1, 1, 1))
+        if self.ceiling == math.inf or (width == 1).all():
+            return mixture.widened(width[..., None])
+        variances, axes = mixture.spectrum
+        gains = variances.clip(0) * (self.factors(variances, width) ** 2 - 1)
+        return replace(mixture, covariances=mixture.covariances + (axes * gains[..., None, :]) @ axes.mT)
+
+    def variants(self, member: int, mixture: Mixture, covariance: Array) -> Iterator[Mixture]:
+        """Those with a share, one at a time as each may be large. None of them moves the mean."""
+        wanted = self.shares[member] > 0
+        yield from (self.stretched(mixture, width) for width in self.widths[wanted[:-1]])
+        if wanted[-1]:
+            yield broadened(mixture, covariance)
+
+    def body(self, mixtures: Sequence[Mixture], mix: Mix) -> Mixture:
+        """The blend of the members' densities, without the broad variant."""
+        shares = self.shares[:, :-1] + 1e-9 * ~self.shares[:, :-1].any(1, keepdims=True)
+        variants = [
+            self.stretched(mixtures[k], mix.widths[:, k] * self.widths[variant]).shifted(mix.shift(k))
+            for k, variant in np.argwhere(shares)
+        ]
+        weights = (mix.shares[:, :, None] * shares)[:, shares > 0]
+        return blend(variants, weights / weights.sum(1, keepdims=True))
+
+    def draw(self, member: int, count: int, rng: np.random.Generator) -> Array:
+        """So many widths, as often as their shares say."""
+        shares = self.shares[member, :-1] + 1e-12
+        return rng.choice(self.widths, count, p=shares / shares.sum())
 
 
 @dataclass(frozen=True)
@@ -221,9 +228,7 @@ class Pending:
         if self.region is None:
             return self._keeping_mean(self.clouds[0].recover(self.space, min(room, 32)), 0)
         mixtures = [cloud.recover(self.space, min(room - 1, MEMBER_COMPONENTS)) for cloud in self.clouds]
-        for k, mixture in enumerate(mixtures):
-            mixtures[k] = self.widening.stretched(mixture, self.mix.widths[:, [k]]).shifted(self.mix.shift(k))
-        body = on_one_turn(self.widening.body(mixtures, self.shares), self.space).reduced(room - 1)
+        body = on_one_turn(self.widening.body(mixtures, self.mix), self.space).reduced(room - 1)
         broad = self._broad(body.mean(), self.region)
         # With no sign of being lost, the broad share only keeps log densities bounded, so it must not show in the sd.
         least = np.minimum(HEDGE * (body.variance() / broad.spreads[:, 0] ** 2).min(1), RESTART)

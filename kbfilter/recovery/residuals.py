@@ -15,9 +15,12 @@ from kbfilter.embeddings.mixture import Mixture, chain
 from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import Space
 from kbfilter.recovery.cloud import Cloud, Gaussians, Points
+from kbfilter.recovery.estimate import MEMBER_COMPONENTS
 
 CLASS_BLUR = 0.01  # the standard deviation of a component that sits on a class
 BLUR = 0.05  # the least standard deviation of a component, in whitened errors
+SHAPE_WORTH = 3.0  # samples that an episode is worth to a shape, which varies within it as a mean does not
+LEVELS = 512  # at which quantiles are tabulated
 TAIL = 4.0  # standard deviations within which the atoms' outline lies
 
 
@@ -59,10 +62,7 @@ class Residuals(Cloud):
         """The errors' signed weights are repaired and pooled, which commutes with stretching them."""
         if not self.is_continuous.any():
             return self._gaussians.recover(space, most_components)
-        flat = Space.around(self.embedding.errors.T)
-        parts = blocks(len(self), self.embedding.errors.shape[1])
-        shapes = chain([self._errors(steps).recover(flat, most_components) for steps in parts])
-        return Gaussians(self._placed(shapes)).recover(space, most_components)
+        return Gaussians(self._placed(self._shapes(most_components))).recover(space, most_components)
 
     def atoms(self) -> tuple[Array, Array]:
         errors = self._errors(slice(None))
@@ -88,8 +88,7 @@ class Residuals(Cloud):
         edges = self.chances.cumsum(1)[:, None, :-1]
         points = self.classes[(ndtr(class_scores)[..., None] > edges).sum(2)]
         if self.is_continuous.any():
-            parts = blocks(len(self), self.embedding.errors.size)
-            errors = np.concatenate([self._quantiles(steps, ndtr(scores[steps])) for steps in parts])
+            errors = _quantiles(self._shapes(MEMBER_COMPONENTS), ndtr(scores))
             points[..., self.is_continuous] = self.centres[:, None] + errors @ self.roots.mT
         return np.asarray(points)
 
@@ -97,27 +96,25 @@ class Residuals(Cloud):
     def bytes(self) -> int:
         return self.roots.nbytes + self.features.nbytes
 
-    def _quantiles(self, steps: slice, levels: Array) -> Array:
-        """Of each coordinate of the centred errors, at `levels` (step, path, coordinate)."""
-        errors = self._errors(steps)
-        weights = errors.valid_weights
-        found = np.empty(levels.shape)
-        for j, values in enumerate(self.embedding.errors):
-            order = values.argsort()
-            below = weights[:, order].cumsum(1) - weights[:, order] / 2
-            found[..., j] = [np.interp(*pair, values[order]) for pair in zip(levels[..., j], below, strict=True)]
-        return np.asarray(found - errors.mean()[:, None])
+    def _shapes(self, most_components: int) -> Mixture:
+        """The densities of the whitened errors, centred."""
+        flat = Space.around(self.embedding.errors.T)
+        parts = blocks(len(self), self.embedding.errors.shape[1])
+        shapes = chain([self._errors(steps).recover(flat, most_components) for steps in parts])
+        return shapes.shifted(-shapes.mean())
 
     def _errors(self, steps: slice) -> Points:
         size, count = self.embedding.errors.shape
-        resolution = Resolution(np.full(size, BLUR), np.ones(size), min(self.embedding.episodes / count, 1), count)
+        resolution = Resolution(
+            np.full(size, BLUR), np.ones(size), min(SHAPE_WORTH * self.embedding.episodes / count, 1), count
+        )
         return Points(self.embedding.errors[None], self.embedding.weights(self.features[steps]), resolution)
 
     def _placed(self, shapes: Mixture) -> Mixture:
         """Densities of the whitened errors, as densities of the state."""
         size, free = len(self.is_continuous), np.flatnonzero(self.is_continuous)
         means = np.zeros((*shapes.weights.shape, size))
-        means[..., free] = self.centres[:, None] + (shapes.means - shapes.mean()[:, None]) @ self.roots.mT
+        means[..., free] = self.centres[:, None] + shapes.means @ self.roots.mT
         covariances = np.tile(CLASS_BLUR**2 * np.eye(size), (*shapes.weights.shape, 1, 1))
         covariances[..., free[:, None], free] = self.roots[:, None] @ shapes.covariances @ self.roots.mT[:, None]
         count = len(self.classes) * shapes.components
@@ -133,3 +130,14 @@ class Residuals(Cloud):
         shapes = Mixture.blank(len(self), 1, self.centres.shape[1])
         shapes.weights[:] = 1
         return Gaussians(self._placed(shapes))
+
+
+def _quantiles(mixture: Mixture, levels: Array) -> Array:
+    """Of each coordinate, at `levels` (step, path, coordinate), interpolated between sorted quasi-random points."""
+    places = (levels * LEVELS - 0.5).clip(0, LEVELS - 1.001)
+    found = np.empty(levels.shape)
+    for steps in blocks(len(mixture), LEVELS * (mixture.size + mixture.components)):
+        points = np.sort(mixture[steps].quadrature(LEVELS), 1)
+        below, above = (np.take_along_axis(points, places[steps].astype(int) + k, 1) for k in (0, 1))
+        found[steps] = below + places[steps] % 1 * (above - below)
+    return found

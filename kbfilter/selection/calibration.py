@@ -27,9 +27,12 @@ from kbfilter.selection.trials import Trial
 
 WIDTHS = np.array([0.5, 1.0, 2.0, 5.0])  # of the scale mixture; then comes the broad density
 PULLS = (0.0, 0.5)
-LOG_WIDTHS = np.log(2) * np.arange(-5, 14) / 2  # at which densities are tabulated
-SHARE_DEVIATION, SLOPE_DEVIATION = 0.7, 0.1
-CEILING, FEW_ROWS = 2.0, 50  # fewer rows may show only a small part of the state's variance
+STRIDE = math.log(2) / 2
+LOG_WIDTHS = STRIDE * np.arange(-5, 14)  # at which densities are tabulated
+SHARE_DEVIATION, SLOPE_DEVIATION, BROAD_DEVIATION = 0.7, 0.1, 4.0  # of their logs, in every prior
+SHORTEST_EPISODE = 4  # rows; so few cannot show that they belong together
+VARIANCE_WEIGHT = 0.15
+CEILING, FEW_ROWS = 1.5, 50  # fewer rows may show only a small part of the state's variance
 
 
 class Prior(NamedTuple):
@@ -39,16 +42,19 @@ class Prior(NamedTuple):
     odds_deviation: float
     margin: float  # the held-out standard deviations of misfit that chance explains
     most_episodes: float  # held-out rows share their day and their apparatus, however many they are
-    optimism: float  # the log of how much larger new errors are than held-out ones, times the episodes
 
 
-EXACT = Prior(Slopes(0.5, 0.0, 1.0, 0.0), (-2.5, 0, -3, -6, -8), 0.5, 2.0, 4.0, math.inf, 0.0)
+EXACT = Prior(Slopes(0.5, 0.0, 1.0, 0.0), (-2.5, 0, -3, -6, -8), 0.5, 2.0, 4.0, math.inf)
 """Where the data is Markov and ample, so that a member may be exact."""
 
-ROUGH = Prior(Slopes(0.5, 0.5, 1.6, 0.2), (-2.5, 0, -1.5, -4, -10), 0.12, 1.0, 1.0, 80.0, 5.0)
-"""Otherwise. Members are chosen on the held-out episodes, and errors that outlast a fold are learned as if true."""
+ROUGH = Prior(Slopes(0.5, 0.5, 1.6, 0.2), (-2.5, 0, -1.5, -4, -10), 0.08, 1.0, 1.0, 80.0)
+"""Otherwise."""
 
-NEW_RUNS = ROUGH._replace(width_deviation=0.25, most_episodes=math.inf, optimism=0.0)
+OPTIMISM, MOST_OPTIMISM = 4.0, 2.0
+"""There, members are chosen on the held-out episodes, and errors that outlast a fold are learned as if true. As in
+Akaike's criterion, the log of what that hides grows with the coordinates and falls with the episodes."""
+
+NEW_RUNS = ROUGH._replace(width_deviation=0.2, most_episodes=math.inf)
 """About what `fit` found, for rows that show the new conditions themselves."""
 
 
@@ -74,9 +80,12 @@ def fit_calibrator(members: Sequence[Trial], shares: Array) -> Calibrator:
         return as_is
     scoring = Scoring(members, guess, prior)
     fitted = scoring.likeliest()
+    if prior is ROUGH:
+        optimism = OPTIMISM * trials.examples.space.size**0.75 / min(scoring.episodes, rows / SHORTEST_EPISODE)
+        return replace(fitted, widths=fitted.widths * np.exp(min(optimism, MOST_OPTIMISM)))
     gains = scoring.log_densities(fitted) - scoring.log_densities(as_is)
     is_clear = gains.mean() - standard_error(gains.clip(max=3)) > thresholds.WIDTH_PRICE
-    return fitted if prior is ROUGH or is_clear else as_is
+    return fitted if is_clear else as_is
 
 
 def refit_calibrator(members: Sequence[Trial], calibrator: Calibrator) -> Calibrator:
@@ -98,42 +107,65 @@ class Scoring:
 
     def likeliest(self) -> Calibrator:
         """The maximum of episodes × score + log prior."""
-        weight = 1 / (1 / self._episodes + 1 / self.prior.most_episodes)
+        weight = 1 / (1 / self.episodes + 1 / self.prior.most_episodes)
         start = np.zeros(2 * len(self.members) + self.guess.widening.shares.shape[1] + len(self.guess.slopes))
 
         def solved(pull: float) -> tuple[float, Calibrator]:
             def loss(scores: Array) -> float:
                 return float(scores @ scores / 2 - weight * self._score(self._moved(scores, pull)))
 
-            found = minimize(loss, start, method="L-BFGS-B", tol=1e-4)
+            found = minimize(loss, start, method="L-BFGS-B", tol=1e-4, bounds=[(-10, 10)] * len(start))
             return found.fun, self._moved(found.x, pull)
 
         return min(map(solved, self._tables), key=lambda fit: fit[0])[1]
 
     def log_densities(self, calibrator: Calibrator, mix: Mix | None = None) -> Array:
-        """(row,) at the true states, with the errors as much larger as the prior expects of new runs."""
+        """(row,) at the true states, interpolated in the tables."""
         mix, widening = mix or calibrator(self._signs), calibrator.widening
         table, broad = self._tables[calibrator.pull], self._broad
-        log_widths = np.log(mix.widths[..., None] * widening.widths) - self._optimism
-        places = ((log_widths - LOG_WIDTHS[0]) / (LOG_WIDTHS[1] - LOG_WIDTHS[0])).clip(0, len(LOG_WIDTHS) - 1.001)
-        cells = places.astype(int) + len(LOG_WIDTHS) * np.arange(broad.size).reshape(*broad.shape, 1)
-        below, above = table.take(cells), table.take(cells + 1)
-        densities = np.exp(below + places % 1 * (above - below) - self._optimism * self._errors.shape[2])
+        size = self._errors.shape[2]
+        log_widths = np.log(mix.widths[..., None] * widening.widths).clip(*LOG_WIDTHS[[0, -1]])
+        below = ((log_widths - LOG_WIDTHS[0]) / STRIDE).astype(int).clip(max=len(LOG_WIDTHS) - 2)
+        cells = below + len(LOG_WIDTHS) * np.arange(broad.size).reshape(*broad.shape, 1)
+        # A Gaussian's log density, plus the log of its volume, is linear in its precision.
+        beyond = log_widths - LOG_WIDTHS[below]
+        part = np.expm1(-2 * beyond) / np.expm1(-2 * STRIDE)
+        logs = (1 - part) * table.take(cells) + part * (table.take(cells + 1) + size * STRIDE) - size * beyond
+        densities = np.exp(np.minimum(logs, 600))
         own = np.vecdot(densities, widening.shares[:, :-1]) + broad * (widening.shares[:, -1] + RESTART)
         return np.asarray(np.log(np.vecdot(own, mix.shares) + 1e-100))
 
     def _score(self, calibrator: Calibrator) -> float:
-        """As in `stack`, but with shares and widths that follow the signs."""
+        """As in `stack`, but with shares and widths that follow the signs, and with a score of the variance.
+
+        A tail that costs the log score nothing can swamp the standard deviation. So the mean variance V is scored
+        against the mean squared error S too, by a multiple of −(log V + S / V) (Dawid and Sebastiani 1999).
+        """
         mix = calibrator(self._signs)
         errors = mix.shares[..., None] * self._errors
-        squares = (errors.sum(1) ** 2).mean() + thresholds.FRESH_ERROR * (errors**2).sum(1).mean()
-        return float(self.log_densities(calibrator, mix).mean() - thresholds.ERROR_WEIGHT * np.log(squares + 1e-20))
+        squares = (errors.sum(1) ** 2).mean(0) + 1e-20
+        new_squares = squares.mean() + thresholds.FRESH_ERROR * (errors**2).sum(1).mean()
+        ratios = squares / self._mean_variance(calibrator, mix)
+        penalty = thresholds.ERROR_WEIGHT * np.log(new_squares) + VARIANCE_WEIGHT * (ratios - np.log(ratios)).mean()
+        return float(self.log_densities(calibrator, mix).mean() - penalty)
+
+    def _mean_variance(self, calibrator: Calibrator, mix: Mix) -> Array:
+        """(coordinate,) of the calibrated densities, over the rows."""
+        widening, within = calibrator.widening, self._within
+        factors = widening.factors(within[..., None], mix.widths[..., None, None] * widening.widths)
+        stretched = within * np.vecdot(factors**2, widening.shares[:, None, :-1])
+        gaps = (1 - calibrator.pull) * (self._errors - mix.shares[:, None] @ self._errors)
+        broad = 2 * widening.shares[:, -1:] * self.members[0].trials.region.covariance.diagonal()
+        variances = stretched + (self._signs.variances - within) + gaps**2 + broad
+        return np.asarray((mix.shares[:, None] @ variances).mean((0, 1)))
 
     def _moved(self, scores: Array, pull: float) -> Calibrator:
         """The guess, with each parameter moved by so many of its prior's standard deviations."""
         guess, count = self.guess, len(self.members)
         shares, widths, odds, slopes = np.split(scores, [count, 2 * count, -len(guess.slopes)])
-        variants = guess.widening.shares * softmax(self.prior.odds_deviation * odds)
+        variants = guess.widening.shares * softmax(
+            np.r_[self.prior.odds_deviation * odds[:-1], BROAD_DEVIATION * odds[-1]]
+        )
         return replace(
             guess,
             shares=softmax(np.log(guess.shares) + SHARE_DEVIATION * shares),
@@ -144,14 +176,9 @@ class Scoring:
         )
 
     @cached_property
-    def _episodes(self) -> float:
+    def episodes(self) -> float:
         errors, variances = (self.guess.shares @ part for part in (self._errors, self._signs.variances))
         return episodes((errors / np.sqrt(variances)).clip(-3, 3))
-
-    @cached_property
-    def _optimism(self) -> float:
-        """A box fails if any coordinate turns out worse, so it grows with their number."""
-        return self.prior.optimism / max(self._episodes, 4) * (1 + math.log(self._errors.shape[2]))
 
     @cached_property
     def _signs(self) -> Signs:
@@ -161,6 +188,12 @@ class Scoring:
         means = np.stack([trial.mixture.mean() for trial in self.members], 1)
         variances = np.stack([trial.mixture.variance() for trial in self.members], 1)
         return Signs(misfits[trials.scored_rows], means, variances)
+
+    @cached_property
+    def _within(self) -> Array:
+        """(row, member, coordinate) the variance within the components, which is what widths act on."""
+        mixtures = [trial.mixture for trial in self.members]
+        return np.stack([(one.weights[:, None] @ one.spreads**2)[:, 0] for one in mixtures], 1)
 
     @cached_property
     def _errors(self) -> Array:

@@ -6,9 +6,7 @@ A measured problem is scored on the last third of its training file, so that its
 """
 
 import argparse
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,13 +14,14 @@ import numpy as np
 import problems
 
 import kbfilter as kb
-from kbfilter.filters.adaptation import Adaptation
+from kbfilter.selection.calibration import ROUGH
 from kbfilter.selection.families import FAMILIES
 from kbfilter.simulators import Track
 
 
-def _adapting(usual: Callable = Adaptation.fit, **changes: float) -> Callable:
-    return lambda *given: (fitted := usual(*given)) and replace(fitted, **changes)
+def _calibrating(**changes: float) -> AbstractContextManager:
+    """The prior for data that is not Markov, with other slopes."""
+    return patch("kbfilter.selection.calibration.ROUGH", ROUGH._replace(slopes=ROUGH.slopes._replace(**changes)))
 
 
 SWITCHES = {
@@ -38,9 +37,13 @@ SWITCHES = {
     "invariants": patch("kbfilter.models.invariants.MOST_COORDINATES", 0),
     "splitting": patch("kbfilter.filters.gaussian.filter.SPLIT_ROUNDS", 0),
     "memory": patch("kbfilter.selection.parts.MEMORIES", ((),)),
-    "reweighting": patch("kbfilter.filters.adaptation.Adaptation.fit", _adapting(contrast=np.inf)),
-    "inflation": patch("kbfilter.filters.adaptation.Adaptation.fit", _adapting(slack=np.inf)),
-    "few-episodes": patch("kbfilter.selection.mixing.EPISODES_PER_COORDINATE", 0),
+    "reweighting": _calibrating(misfit=0),
+    "yielding": _calibrating(variance=0),
+    "inflation": _calibrating(inflation=0),
+    "disagreement": _calibrating(disagreement=0),
+    "optimism": patch("kbfilter.selection.calibration.OPTIMISM", 0),
+    "pull": patch("kbfilter.selection.calibration.PULLS", (0.0,)),
+    "increments": patch("kbfilter.models.decoder.committee.Recruitment._summed", []),
     "network": patch("kbfilter.selection.families.decoder.DecoderFamily.finished", lambda _, spec: spec),
     "opening": patch("kbfilter.regression.sequence.banks.Bank.opened", lambda bank, _: bank),
     "roots": patch("kbfilter.models.decoder.channels.SKEWED", np.inf),

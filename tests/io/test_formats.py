@@ -114,6 +114,8 @@ MIGRATED = """
 FORMAT_2 |= {name.replace("-", "-migrated-", 1): FORMAT_1[name] for name in MIGRATED.split()}
 CASES = {f"format-1/{name}": code for name, code in FORMAT_1.items()}
 CASES |= {f"format-2/{name}": code for name, code in FORMAT_2.items()}
+# Here a member with no share answered for the decoder, which now answers itself. So the truth is the yardstick.
+STOOD_IN = ("format-2/tracker-decoder-known-states", "format-2/tracker-decoder-prior")
 TRAINING_ROWS = {  # of the models that did not have 400
     "format-2/fitted-decoder": 600,
     "format-2/fitted-decoder-classes": 500,
@@ -195,6 +197,11 @@ def test_a_released_file_carries_on_as_it_did(case):
     rows = read_rows(case)
     mean, _, log_density = carry_on(as_tracker(kb.load(FIXTURES / f"{case}.nc", **CASES[case])), rows)
     assert log_density.mean() >= rows["log_density"].mean() - NLL_TOLERANCE[Path(case).parent.name]
+    if case in STOOD_IN:
+        truth = columns(rows, "x").to_numpy()
+        assert rms(mean - truth) < 1.02 * rms(columns(rows, "mean_").to_numpy() - truth)
+        assert rms(mean[0] - truth[0]) < 0.5 * rows["sd_x0"].iloc[0]
+        return
     assert rms(misses(mean, rows)) < 0.3
     assert rms(misses(mean, rows)[0]) < 0.5  # a lost belief shows here, as most first rows have no reading
 

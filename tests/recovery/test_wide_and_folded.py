@@ -11,7 +11,7 @@ from kbfilter.embeddings.space import Space
 from kbfilter.recovery import boxes, marginals, masses, modes, moments
 from kbfilter.recovery.cloud import Gaussians, Points
 from kbfilter.recovery.density import Density
-from kbfilter.recovery.estimate import WIDTHS, Pending, Region, Widening
+from kbfilter.recovery.estimate import WIDTHS, Mix, Pending, Region, Widening
 from kbfilter.recovery.scores import row_scores
 
 
@@ -49,7 +49,9 @@ def pending(cloud, space, widths=(0, 0, 1, 0, 0, 0, 0), lost=0.0):
     states = folded(np.random.default_rng(0).normal(size=(300, space.size)), space)
     region, steps = Region.around(states, space.angles, np.arange(300) % 3), len(cloud)
     widening = Widening(WIDTHS, np.array([widths], float))
-    return Pending((cloud,), np.ones((steps, 1)), widening, np.full(steps, lost), space, region, {})
+    return Pending(
+        (cloud,), Mix(np.ones((steps, 1)), np.ones((steps, 1))), widening, np.full(steps, lost), space, region, {}
+    )
 
 
 @pytest.mark.parametrize(("size", "count", "spread"), [(3, 2, 0.7), (8, 3, 0.4), (64, 1, 0.03), (64, 4, 0.05)])

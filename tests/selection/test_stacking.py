@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from kbfilter.recovery.estimate import AS_IS, WIDTHS
+from kbfilter.recovery.estimate import WIDTHS
 from kbfilter.selection.stacking import Evidence, stack
 
 ROWS = 2000
@@ -25,23 +25,15 @@ def noise(spread, seed):
 def test_an_exact_member_stands_alone_and_as_it_is():
     errors = noise(0.1, 0)
     shares = stack(evidence((errors + noise(0.1, 1), 0.14), (errors, 0.1)), hedged=False)
-    assert shares == pytest.approx(np.outer([0, 1], AS_IS))
+    assert shares == pytest.approx([0, 1])
 
 
 def test_members_that_err_apart_are_averaged_and_a_useless_one_is_left_out():
     shares = stack(evidence((noise(0.1, 0), 0.1), (noise(0.1, 1), 0.1), (noise(1, 2), 1)), hedged=True)
-    assert shares.sum(1) == pytest.approx([0.5, 0.5, 0], abs=0.06)
+    assert shares == pytest.approx([0.5, 0.5, 0], abs=0.06)
 
 
 def test_a_spike_on_a_repeated_value_does_not_excuse_a_poor_mean():
     shared = noise(0.2, 0)
     stuck = np.where(abs(shared) > 0.26, 5 * shared, 0)
-    assert stack(evidence((stuck, 1e-6), (shared, 0.2)), hedged=True)[0].sum() < 0.35
-
-
-@pytest.mark.parametrize("hedged", [False, True])
-@pytest.mark.parametrize("slip", [0.02, 1.0])
-def test_the_variance_matches_the_error_whether_slips_are_small_or_total(hedged, slip):
-    errors = np.where(np.arange(ROWS) % 30, noise(0.001, 0), noise(slip, 1))
-    shares = stack(evidence((errors, 0.001)), hedged)[0]
-    assert 0.5 < np.sqrt(shares @ np.r_[(0.001 * WIDTHS) ** 2, 2] / np.mean(errors**2)) < 2
+    assert stack(evidence((stuck, 1e-6), (shared, 0.2)), hedged=True)[0] < 0.35

@@ -28,7 +28,7 @@ class Believer(Filter):
     def run(self, state, rows):
         ones, means = np.ones(len(rows)), rows.observations[:, self.channel, None, None]
         density = Mixture(ones[:, None], means, np.full((len(rows), 1, 1, 1), NOISES[self.channel] ** 2))
-        return Trace(Gaussians(density), 0 * ones, ones), None
+        return Trace(Gaussians(density), 0 * ones), None
 
 
 def test_only_a_hopeless_candidate_is_spared_the_later_folds():
@@ -66,9 +66,7 @@ def test_the_sd_leans_high_only_where_held_out_errors_are_few_and_slow(persisten
     class Follower(Believer):
         def run(self, state, rows):
             ones, covariances = np.ones(len(rows)), np.tile(NOISES[0] ** 2 * np.eye(2), (len(rows), 1, 1, 1))
-            return Trace(
-                Gaussians(Mixture(ones[:, None], rows.observations[:, None], covariances)), 0 * ones, ones
-            ), None
+            return Trace(Gaussians(Mixture(ones[:, None], rows.observations[:, None], covariances)), 0 * ones), None
 
     states, pushes = np.random.default_rng(0).normal(size=(2, 2000, 2))
     errors = signal.lfilter([1], [1, -persistence], pushes, 0)
@@ -77,3 +75,16 @@ def test_the_sd_leans_high_only_where_held_out_errors_are_few_and_slow(persisten
     ensemble = mix([trials.run("", Follower(0))], trials)[0]
     spread = np.sqrt(ensemble.run(ensemble.start(), examples.rows)[0].mixture.variance().mean())
     assert least < spread / NOISES[0] < most
+
+
+@pytest.mark.parametrize("hedged", [False, True])
+@pytest.mark.parametrize("slip", [0.2, 1.0])
+def test_the_variance_matches_the_error_whether_slips_are_small_or_total(hedged, slip):
+    rng = np.random.default_rng(0)
+    states = rng.normal(size=(2000, 1))
+    errors = rng.normal(0, np.where(rng.random((2000, 1)) < 1 / 30, slip, NOISES[0]))
+    examples = examples_of(states, states + errors)
+    trials = Trials(examples, examples, is_hedged=hedged)
+    ensemble = mix([trials.run("", Believer(0))], trials)[0]
+    variance = ensemble.run(ensemble.start(), examples.rows)[0].mixture.variance().mean()
+    assert 0.5 < np.sqrt(variance / np.mean(errors**2)) < 2

@@ -155,13 +155,14 @@ class Recruitment:
     @cached_property
     def _curved(self) -> list[Fit[Learner]]:
         others = [self._fitted(fit, self._is_guided) for fit in (_kernel_on_averages, _forest)]
-        return [*self._twins, *others, self._summed]
+        return [*self._twins, *others, *self._summed]
 
     @cached_property
-    def _summed(self) -> Fit[Learner]:
+    def _summed(self) -> list[Fit[Learner]]:
         outputs = self.runs.targets.shape[1]
         scale = _guess_scale(self._runs.inputs.shape[1] - outputs - 1, outputs)
-        return fit_summed(self._runs, scale, Bank.orthonormal([0.0] * min(_bank_size(self._runs), LAGS)), fit_kernel)
+        lags = Bank.orthonormal([0.0] * min(_bank_size(self._runs), LAGS))
+        return [fit_summed(self._runs, scale, lags, fit_kernel)]
 
     @cached_property
     def _network(self) -> Fit[Learner]:

@@ -8,10 +8,11 @@ from scipy.optimize import nnls
 from kbfilter.core.arrays import Array, solve_positive
 from kbfilter.core.tags import stored
 from kbfilter.regression.sequence.forest import Forest, fit_forest
-from kbfilter.regression.sequence.learner import Runs, with_ones
+from kbfilter.regression.sequence.learner import Runs
 
 LEAST_SPREAD = 1e-4
 SPREAD_LEAF = 30
+ROUNDS = 8
 
 
 @stored("decoder-spread")
@@ -71,25 +72,29 @@ class Ignorance:
         return np.asarray(np.minimum((coldness * self.cold_costs).sum(1, keepdims=True) + from_gaps, 1))
 
 
-def cold_costs(coldness: Array, losses: Array) -> Array:
-    """(span,) from held-out `losses` (row,), as shares of the targets' variance."""
-    costs = nnls(with_ones(coldness[:, 1:]), losses)[0][:-1]
+def cold_costs(coldness: Array, losses: Array, usual: Array) -> Array:
+    """(span,) from held-out squared errors (row,), of which `usual` would be made with a whole history."""
+    costs = _variance_slopes(coldness[:, 1:], losses - usual, usual)
     costs /= max(costs.sum(), 1)
     return np.asarray(np.r_[1 - costs.sum(), costs])  # a row that comes far too early tells nothing
 
 
 def gap_costs(unseen: Array, losses: Array, usual: float) -> Array:
-    """(2 · span,) from the squared changes (row,) that gaps made to an estimate whose own squared error is `usual`.
+    """(2 · span,) from the squared changes (row,) that gaps made to an estimate whose own squared error is `usual`."""
+    return _variance_slopes(_with_squares(unseen), losses, usual)
+
+
+def _variance_slopes(design: Array, excess: Array, usual: Array | float) -> Array:
+    """The slopes c ≥ 0 of a variance `usual` + `design` · c, where the squared errors were `usual` + `excess`.
 
     This is a gamma regression by reweighted least squares, as a variance matters in proportion to itself.
     """
-    design = _with_squares(unseen)
-    expected = unseen.mean(1)
-    for _ in range(4):
+    expected = 0.1 * design.mean(1)
+    for _ in range(ROUNDS):
         weights = 1 / (usual + expected)
-        costs = nnls(design * weights[:, None], losses * weights, maxiter=1000)[0]
-        expected = design @ costs
-    return np.asarray(costs)
+        slopes = nnls(design * weights[:, None], excess * weights, maxiter=1000)[0]
+        expected = (expected + design @ slopes) / 2
+    return np.asarray(slopes)
 
 
 def _with_squares(unseen: Array) -> Array:

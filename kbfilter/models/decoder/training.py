@@ -53,20 +53,25 @@ class RegressionTraining:
         rows, is_known = runs.sample(8000), runs.weights > 0
         targets = self._targets.calibrated(states[rows], estimates[rows])
         errors = np.nan_to_num(targets.errors(states, estimates)) * is_known[:, None]
-        squares = (errors[rows] ** 2).mean(0) + LEAST_SPREAD**2
+        squares = runs.stakes @ errors**2 / runs.stakes.sum() + LEAST_SPREAD**2
         variances = self.training.covariance.diagonal()
 
-        losses = ((weighted(committee.curved.shares, outputs) - runs.targets) ** 2).mean(1)
-        cold = cold_costs(recruitment.coldness[is_known], losses[is_known] / (runs.targets[rows].var(0).mean() + 1e-12))
-        excess = (recruitment.coldness @ cold)[:, None] * variances
+        def cold_start(deviations: Array) -> tuple[Array, Array]:
+            """What it costs beside these `deviations` (row, entry), and the variance (row, entry) that it adds."""
+            losses, usual = ((part[is_known] ** 2 / variances).mean(1) + 1e-12 for part in (errors, deviations))
+            costs = cold_costs(recruitment.coldness[is_known], losses, usual)
+            return costs, (recruitment.coldness @ costs)[:, None] * variances
 
+        # The errors' own sizes and the cost of a cold start are fitted in turn, each given the other.
         spread, features = None, estimates[:, :size]
         deviations = np.tile(np.sqrt(squares), (len(errors), 1))
+        cold, excess = cold_start(deviations)
         if size:
             warm = runs.weights / (1 + excess[:, :size].mean(1) / squares[:size].mean()) ** 2
             warm_runs = replace(runs, weights=warm / warm.max())
             spread, deviations[:, :size] = Spread.fit(warm_runs, estimates[:, :size], disagreements, errors[:, :size])
             features = error_features(targets, spread, estimates[:, :size], disagreements)
+            cold, excess = cold_start(deviations)
 
         channels = replace(self._channels, importance=self._importance(committee))
         ignorance = Ignorance(cold, self._gap_costs(channels, committee, squares))
