@@ -30,7 +30,7 @@ PULLS = (0.0, 0.5)
 STRIDE = math.log(2) / 2
 LOG_WIDTHS = STRIDE * np.arange(-5, 14)  # at which densities are tabulated
 SHARE_DEVIATION, SLOPE_DEVIATION, BROAD_DEVIATION = 0.7, 0.1, 4.0  # of their logs, in every prior
-SHORTEST_EPISODE = 4  # rows; so few cannot show that they belong together
+ONE_EPISODE = 16  # rows; so few cannot even show that their errors belong together
 VARIANCE_WEIGHT = 0.15
 CEILING, FEW_ROWS = 1.5, 50  # fewer rows may show only a small part of the state's variance
 
@@ -50,7 +50,7 @@ EXACT = Prior(Slopes(0.5, 0.0, 1.0, 0.0), (-2.5, 0, -3, -6, -8), 0.5, 2.0, 4.0, 
 ROUGH = Prior(Slopes(0.5, 0.5, 1.6, 0.2), (-2.5, 0, -1.5, -4, -10), 0.08, 1.0, 1.0, 80.0)
 """Otherwise."""
 
-OPTIMISM, MOST_OPTIMISM = 4.0, 2.0
+OPTIMISM, MOST_OPTIMISM = 4.0, 3.0
 """There, members are chosen on the held-out episodes, and errors that outlast a fold are learned as if true. As in
 Akaike's criterion, the log of what that hides grows with the coordinates and falls with the episodes."""
 
@@ -81,7 +81,7 @@ def fit_calibrator(members: Sequence[Trial], shares: Array) -> Calibrator:
     scoring = Scoring(members, guess, prior)
     fitted = scoring.likeliest()
     if prior is ROUGH:
-        optimism = OPTIMISM * trials.examples.space.size**0.75 / min(scoring.episodes, rows / SHORTEST_EPISODE)
+        optimism = OPTIMISM * trials.examples.space.size**0.75 / scoring.episodes + (ONE_EPISODE / rows) ** 2
         return replace(fitted, widths=fitted.widths * np.exp(min(optimism, MOST_OPTIMISM)))
     gains = scoring.log_densities(fitted) - scoring.log_densities(as_is)
     is_clear = gains.mean() - standard_error(gains.clip(max=3)) > thresholds.WIDTH_PRICE
