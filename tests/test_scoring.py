@@ -64,6 +64,25 @@ def test_scikit_learn_can_search_the_settings():
     assert search.fit(*day(300, 0)).best_params_ == {"power": 1.0}
 
 
+def test_one_bad_setting_does_not_end_a_search():
+    selection = pytest.importorskip("sklearn.model_selection")
+    search = selection.GridSearchCV(kb.KernelBayesFilter("residual", memory=(), atoms=32), {"power": [2, 1]}, cv=2)
+    with pytest.warns(Warning, match="power must be above 0|non-finite"):
+        assert search.fit(*day(60, 0)).best_params_ == {"power": 1}
+
+
+def test_a_subclass_clones_fits_and_reopens(tmp_path):
+    class Scaled(kb.KernelBayesFilter):
+        def __init__(self, gain=1, **settings):
+            super().__init__(**settings)
+            self.gain = gain
+
+    model = pytest.importorskip("sklearn.base").clone(Scaled(2, rule="residual", memory=(), atoms=32, power=1))
+    assert (model.gain, model.atoms) == (2, 32) and not hasattr(model, "usage_")
+    model.fit(*day(60, 0)).save(tmp_path / "model.nc")
+    assert hasattr(model, "usage_") and kb.load(tmp_path / "model.nc").atoms == 32
+
+
 def test_the_command_line_takes_tables_on_their_own_clocks(tmp_path, capsys, monkeypatch):
     def run(*arguments):
         assert not main([str(argument) for argument in arguments])

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from html import escape
-from inspect import signature
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
@@ -12,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from kbfilter.core.arrays import Array
-from kbfilter.core.errors import InputError
+from kbfilter.core.errors import InputError, NotFittedError
 from kbfilter.core.limits import require_within
 from kbfilter.core.threads import one_thread
 from kbfilter.data.arguments import as_count
@@ -114,14 +113,14 @@ class KernelBayesFilter:
         return f"<pre>{escape(repr(self))}</pre>{table}"
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The settings by name, as in scikit-learn."""
-        return {name: getattr(self, name) for name in signature(KernelBayesFilter).parameters}
+        """The settings by name, as in scikit-learn: those that the constructor takes, which may be a subclass's."""
+        return {name: getattr(self, name) for name in recorded.names_of(type(self))}
 
     def set_params(self, **settings: Any) -> Self:
-        """Change settings, as in scikit-learn. They take effect at the next `fit`."""
+        """Change settings, as in scikit-learn. They are checked, and take effect, at the next `fit`."""
         if unknown := set(settings) - set(self.get_params()):
             raise InputError(f"there is no setting {unknown.pop()!r}; there are {', '.join(self.get_params())}")
-        vars(self).update(KernelBayesFilter(**self.get_params() | settings).get_params())
+        vars(self).update(settings)
         return self
 
     def __sklearn_tags__(self) -> Any:
@@ -136,7 +135,7 @@ class KernelBayesFilter:
     @property
     def fitted(self) -> Fitted:
         if self._fitted is None:
-            raise InputError("the filter is not fitted yet; call fit first")
+            raise NotFittedError("the filter is not fitted yet; call fit first")
         return self._fitted
 
     @property
@@ -377,7 +376,9 @@ class KernelBayesFilter:
     @classmethod
     def restored(cls, fitted: Fitted, **code: Any) -> "KernelBayesFilter":
         model = cls()
-        vars(model).update(recorded.from_json(fitted.settings, model.get_params()) | code, _fitted=fitted)
+        vars(model).update(
+            recorded.from_json(fitted.settings, recorded.names_of(KernelBayesFilter)) | code, _fitted=fitted
+        )
         return model
 
     @property
@@ -401,6 +402,7 @@ class KernelBayesFilter:
         declared = Declared(
             self.periodic, self.bounds, self.periodic_observations, self.missing, self.periodic_controls, self.discrete
         )
-        settings = recorded.as_json(self.get_params(), seed)
+        recipe = self._recipe()
+        settings = recorded.as_json({name: getattr(self, name) for name in recorded.names_of(KernelBayesFilter)}, seed)
         with one_thread(), progress_bar("fitting", " candidates") as bar:
-            return learn(runs, self._recipe(), declared, ordered, seed, settings, lambda _: bar.update())
+            return learn(runs, recipe, declared, ordered, seed, settings, lambda _: bar.update())

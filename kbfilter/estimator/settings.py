@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,16 @@ from kbfilter.selection.settings import PublishedRule
 
 CODE = ("transition", "sensor", "kernel", "state_kernel")
 KEYED = ("periodic", "periodic_observations", "periodic_controls", "bounds")
+
+
+def names_of(estimator: type) -> list[str]:
+    """The settings that a class's constructor takes. With `**settings`, it takes its parent's too."""
+    parameters = signature(estimator).parameters.values()
+    names = [own.name for own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
+    if any(own.kind == own.VAR_KEYWORD for own in parameters):
+        parent = next(base for base in estimator.__mro__[1:] if "__init__" in vars(base))
+        names += names_of(parent) if parent is not object else []
+    return list(dict.fromkeys(names))
 
 
 def as_json(settings: Mapping[str, Any], seed: int) -> str:
