@@ -153,6 +153,7 @@ def test_occasional_truth_removes_an_offset_and_invents_none(linear):
 def test_every_form_of_prior_sets_the_first_row(given):
     nothing, still = np.full((2, 2), np.nan), np.zeros(2)
     forms = [[2.0, 1.0], {"q": 1, "p": 2}, pd.Series({"time": 0, "q": 1.0, "p": 2.0}), table([0], q=[1.0], p=[2.0])]
+    forms += [stats.uniform([1.99, 0.99], 0.02), stats.t(5, [2, 1], 0.01)]
     for prior in [*forms, {"p": stats.uniform(1.9, 0.2), "q": 1}, stats.multivariate_t([2, 1], 1e-4, df=5)]:
         np.testing.assert_allclose(given.smooth(nothing, still, prior=prior).mean()[0], [2, 1], atol=0.02)
     np.testing.assert_allclose(given.most_probable_path(nothing, still, prior=[2, 1])[1], [2, 1], atol=0.02)
@@ -162,6 +163,8 @@ def test_every_form_of_prior_sets_the_first_row(given):
     assert partial[0] < 0.01 and partial[1] > 1
     with pytest.raises(kb.InputError, match="2 states"):
         given.filter(nothing, still, prior=stats.norm())
+    with pytest.raises(kb.InputError, match="of 2 states"):
+        given.filter(nothing, still, prior=stats.uniform([0, 1, 2]))
 
 
 @pytest.mark.parametrize("settings", [{"rule": "gaussian"}, {"rule": "residual", "atoms": 2000}])

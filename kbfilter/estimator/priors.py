@@ -29,6 +29,10 @@ def as_belief(prior: Any, fitted: Fitted) -> Belief:
         prior = prior.isel(time=[-1]).sample(PRIOR_POINTS, rng=fitted.seed).isel(time=0, drop=True)
     elif (moments := _normal_moments(prior)) is not None:
         return _gaussian(*moments, fitted)
+    elif _is_law(prior) and (shape := np.shape(prior.median())):  # one parameter for each state
+        if shape != (len(states.columns),):
+            raise InputError(f"the prior must be a distribution of {len(states.columns)} states, not of shape {shape}")
+        prior = _spread(prior, sobol(PRIOR_POINTS, len(states.columns)))
     elif hasattr(prior, "rvs"):
         prior = np.reshape(prior.rvs(size=PRIOR_POINTS, random_state=fitted.seed % 2**32), (PRIOR_POINTS, -1))
     elif hasattr(prior, "icdf"):
@@ -90,7 +94,9 @@ def _gaussian(mean: Array, covariance: Array, fitted: Fitted) -> Belief:
 def _independent(prior: Mapping[Any, Any], fitted: Fitted) -> Belief:
     """From a number or a distribution for each of some states. The others are as in training, near those medians."""
     states = fitted.schema.states
-    centre = {name: float(law.median()) if _is_law(law) else law for name, law in prior.items()}
+    if several := [name for name, law in prior.items() if _is_law(law) and np.size(law.median()) > 1]:
+        raise InputError(f"the prior of {several[0]!r} must be a distribution of one number")
+    centre = {name: np.asarray(law.median()).item() if _is_law(law) else law for name, law in prior.items()}
     usual = given_only(_point(centre, fitted), fitted.ensemble.region.states, states.space)
     points = usual.points.T[systematic_indices(usual.weights, PRIOR_POINTS)].astype(float)
     for (name, law), uniforms in zip(prior.items(), sobol(PRIOR_POINTS, len(prior)).T, strict=True):
