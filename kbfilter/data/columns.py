@@ -173,6 +173,32 @@ class Columns:
         return order
 
 
+def with_every_column(runs: Sequence[Run]) -> list[Run]:
+    """A column of numbers that only some runs have is missing in the others.
+
+    Runs that share no name with the first are more likely misnamed, and are left for `Columns` to refuse.
+    """
+    tables = [dict(run.tables) for run in runs]
+    for role, first in runs[0].tables.items():
+        distinct = {own[role].names: own[role] for own in tables}
+        if None in distinct or len(distinct) == 1:
+            continue
+        units: dict[str, str] = {}
+        for table in distinct.values():
+            for k, name in enumerate(table.names or ()):
+                if k not in table.unreadable and find_name(name, list(units)) is None:
+                    units[name] = table.units[k] if table.units else ""
+        for own in tables:
+            names = own[role].names or ()
+            absent = tuple(name for name in units if find_name(name, names) is None)
+            if absent and any(find_name(name, first.names or ()) is not None for name in names):
+                empty = np.full((len(own[role].values), len(absent)), np.nan)
+                own[role] = side_by_side(
+                    [own[role], Table(empty, absent, units=tuple(map(units.__getitem__, absent)))], role
+                )
+    return [replace(run, tables=own) for run, own in zip(runs, tables, strict=True)]
+
+
 def _codes(given: Any) -> tuple[float, ...]:
     try:
         return tuple(np.ravel(np.asarray(given, float)).tolist())

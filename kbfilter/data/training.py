@@ -9,8 +9,9 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import LONGEST_GAP, require_within
 from kbfilter.core.tags import stored
+from kbfilter.data.bursts import without_bursts
 from kbfilter.data.clock import Clock, Ticks
-from kbfilter.data.columns import ANY, Columns, Missing
+from kbfilter.data.columns import ANY, Columns, Missing, with_every_column
 from kbfilter.data.resampling import on_one_grid
 from kbfilter.data.schema import Role, Schema
 from kbfilter.data.sequences import Run
@@ -68,6 +69,7 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
     least = LEAST_SERIES_ROWS if declared.is_series else LEAST_ROWS
     if total < least:
         raise InputError(f"fitting needs at least {least} rows, with time first, and there are {total}")
+    runs = with_every_column(runs)
     columns = _columns(runs, declared)
     periods = {
         "states": _periods(columns["states"], declared.periodic, "periodic"),
@@ -75,11 +77,14 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
         "controls": _periods(columns["controls"], declared.periodic_controls, "periodic_controls"),
     }
     runs = on_one_grid(runs, columns, periods)
+    total = sum(map(len, runs))
+    runs = without_bursts(runs, columns) if ordered else runs
     values = {role: np.concatenate([known.read(run) for run in runs]) for role, known in columns.items()}
-    total = len(values["states"])
     bounds = _bounds(columns["states"], declared.bounds, periods["states"])
     is_discrete = _discrete(columns["states"], periods["states"], bounds)
     set_aside = _clean(values, periods, bounds, is_discrete)
+    if merged := total - len(values["states"]):
+        set_aside["rows merged with one just before"] = merged
     if (used := int(np.isfinite(values["states"][:, 0]).sum())) < least:
         reasons = "".join(f"; {reason}: {count}" for reason, count in set_aside.items())
         raise InputError(f"fitting needs at least {least} rows with a whole state, and there are {used}{reasons}")
