@@ -166,7 +166,7 @@ class Tracker:
             if self._backlog and len(run):
                 return self._replayed(self._backlog, run)
             rows, ticks, times = self.prepare(run)
-            return self._posterior(list(self.advance(run, rows, ticks)), times)
+            return self._posterior(list(self.advance(run, rows, ticks)), times, run)
 
     def _replayed(self, backlog: Backlog, run: Run) -> Posterior:
         parts, times, self._backlog, self._recent, self._step = replay(
@@ -174,11 +174,12 @@ class Tracker:
         )
         latest = self._backlog.checkpoints[-1]
         self._progress, self._ticks, self._rows = latest.progress, latest.ticks, self._rows + len(run)
-        return self._posterior(parts, times)
+        return self._posterior(parts, times, run)
 
     def _numbered(self, count: int) -> "pd.Index[Any]":
         return pd.RangeIndex.from_range(range(self._rows, self._rows + count))
 
-    def _posterior(self, parts: Sequence[Estimate], times: "pd.Index[Any]") -> Posterior:
+    def _posterior(self, parts: Sequence[Estimate], times: "pd.Index[Any]", run: Run) -> Posterior:
         states = self._fitted.schema.states
-        return Posterior(Series(parts, states.space), Frame({"time": times}, states.columns), self._fitted.settings)
+        frame = Frame({"time": times}, states.columns, time_attrs=run.time_attrs)
+        return Posterior(Series(parts, states.space), frame, self._fitted.settings)

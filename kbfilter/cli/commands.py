@@ -22,7 +22,6 @@ from kbfilter.estimator.series import is_series
 from kbfilter.io import files
 from kbfilter.io.flat import print_rows
 from kbfilter.io.tables.reading import open_sheet
-from kbfilter.io.tables.sheet import Notation
 from kbfilter.posterior.eager import Posterior
 
 PICTURES = (".png", ".svg", ".pdf")
@@ -105,8 +104,8 @@ def _run(options: Namespace, arguments: dict[str, Any]) -> None:
     if str(options.table) == "-":
         if options.command != "filter" or options.out:
             raise InputError("only filter reads standard input, and it then writes to standard output")
-        if options.others or options.known or options.at:
-            raise InputError("standard input must be the only table, with no --known or --at")
+        if options.others or options.known or options.at or options.long:
+            raise InputError("standard input must be the only table, with no --known, --at or --long")
         live.follow(job, options)
         return
     if getattr(options, "window", None) is not None:
@@ -142,7 +141,7 @@ def _runs(options: Namespace, model: KernelBayesFilter, wanted: tuple[str, ...])
 def _plans(options: Namespace, model: KernelBayesFilter) -> list[roles.TableRun]:
     if not len(model.fitted.schema.controls.columns):
         raise InputError("the model was trained without controls, so --future has no use")
-    return inputs.read_runs([options.future], options, model.fitted, ("controls",))
+    return inputs.read_plans(options, model.fitted)
 
 
 def run_evaluate(options: Namespace) -> None:
@@ -212,9 +211,10 @@ def run_plot(options: Namespace) -> None:
         posterior = posterior.sel(**{name: label})
     truth = None
     if options.truth:
-        sheet = open_sheet(options.truth, Notation())
+        sheet = open_sheet(options.truth, inputs.truth_notation(posterior))
         names = dict(zip(posterior.states, roles.match(sheet, posterior.states), strict=True))
         time, sequence = (roles.special(sheet, None, name) for name in ("time", "sequence"))
+        time = time or (roles.date_column(sheet, sequence) if means["time"].dtype.kind == "M" else None)
         runs = roles.split(sheet, {"states": names}, time, sequence, posterior.frame.columns.texts)
         truth = next((run for run in runs if str(run.label) == str(label)), runs[0]).frames["states"]
     with files.replacing(out) as fresh:

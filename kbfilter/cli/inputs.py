@@ -1,12 +1,14 @@
 """From command-line options to runs, settings and safe output paths."""
 
 import json
+import re
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kbfilter.cli import roles
+from kbfilter.cli import roles, stray_times
 from kbfilter.cli.parser import DEFAULT_PATTERNS
 from kbfilter.cli.roles import TableRun
 from kbfilter.core.errors import InputError
@@ -15,17 +17,87 @@ from kbfilter.data.fitted import Fitted
 from kbfilter.data.sequences import SPECIAL
 from kbfilter.estimator.loading import load
 from kbfilter.io import files
+from kbfilter.io.tables import timing
 from kbfilter.io.tables.cells import NUMBER, share
-from kbfilter.io.tables.reading import open_sheet
+from kbfilter.io.tables.reading import header_rows, open_sheet
 from kbfilter.io.tables.sheet import Notation, Sheet
+from kbfilter.posterior.eager import Posterior
 
 PERIODIC = {"states": "periodic", "observations": "periodic_observations", "controls": "periodic_controls"}
 
 
 def notation(options: Namespace, fitted: Fitted | None = None) -> Notation:
-    trained = _trained(fitted) if fitted else {}
-    labels = (name for role in SPECIAL for name in (getattr(options, role), trained.get(role), role) if name)
-    return Notation(options.decimal, options.date_format, tuple(labels))
+    """As the options say, or else as in the model's training table."""
+    trained = _as_trained(_trained(fitted) if fitted else {})
+    words = [(pattern, code) for pattern, code in _missing_codes(options) if not _is_number(code)]
+    if fitted and len(words) < len(_missing_codes(options)):
+        raise InputError("the model keeps the numbers that mean no reading, so --missing takes only words here")
+    given: dict[str, Any] = {}
+    if options.zone is not None:
+        given["zone"] = options.zone
+    if options.long:
+        given |= {"long": _listed(options.long), "may_be_wide": bool(options.others)}
+    if options.time is not None:
+        given |= {"time": options.time, "time_parts": _listed(options.time) if "," in options.time else ()}
+    if fitted and fitted.schema.clock.kind != "rows":
+        given["time_kind"] = fitted.schema.clock.kind
+    return replace(
+        trained,
+        decimal=options.decimal,
+        date_format=options.date_format,
+        labels=tuple(filter(None, (options.sequence, *trained.labels))),
+        header=_header(options.header),
+        missing=(*words, *trained.missing),
+        **given,
+    )
+
+
+def truth_notation(posterior: Posterior) -> Notation:
+    """As in the training table of the model that gave a result."""
+    settings = json.loads(posterior.isel(time=[0]).summary().attrs["settings"])
+    spelling = _as_trained(settings.get("table", {}))
+    return replace(spelling, time_kind="dates" if posterior.time.dtype.kind == "M" else "numbers")
+
+
+def _as_trained(trained: dict[str, Any]) -> Notation:
+    return Notation(
+        labels=tuple(filter(None, (trained.get("sequence"), "sequence"))),
+        zone=trained.get("zone"),
+        missing=tuple(map(tuple, trained.get("missing", ()))),
+        long=tuple(trained["long"]) if trained.get("long") else None,
+        may_be_wide=True,
+        time=trained.get("time"),
+        time_parts=tuple(parts) if len(parts := trained.get("time_parts", ())) > 1 else (),
+    )
+
+
+def open_beside(path: Path, options: Namespace, fitted: Fitted) -> Sheet:
+    """A table such as `--known`, which need not be laid out as the main ones are."""
+    return open_sheet(path, replace(notation(options, fitted), header=None, may_be_wide=True))
+
+
+def _listed(names: str) -> tuple[str, ...]:
+    return tuple(map(str.strip, names.split(",")))
+
+
+def _header(lines: str | None) -> range | None:
+    if lines is not None and not re.fullmatch(r"[0-9]{1,9}(-[0-9]{1,9})?", lines):
+        raise InputError(f"--header takes a line's number, or the first and last as in 3-4, not {lines!r}")
+    return None if lines is None else header_rows(list(map(int, lines.split("-"))))
+
+
+def _missing_codes(options: Namespace) -> list[tuple[str, str]]:
+    """Each code, beside the pattern of the columns that it is for."""
+    entries = (entry.rpartition("=") for entry in options.missing)
+    return [(pattern or ANY, code.strip()) for pattern, _, codes in entries for code in codes.split(",")]
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
 
 
 def tables(options: Namespace) -> list[Path]:
@@ -34,7 +106,18 @@ def tables(options: Namespace) -> list[Path]:
 
 def read_runs(paths: Sequence[Path], options: Namespace, fitted: Fitted, wanted: Sequence[str]) -> list[TableRun]:
     sheets = [open_sheet(path, notation(options, fitted)) for path in paths]
-    return model_layout(roles.pooled(sheets), options, fitted, wanted).runs(*sheets)
+    layout = model_layout(roles.pooled(sheets), options, fitted, wanted)
+    runs = layout.runs(*sheets)
+    if len(sheets) == 1 and options.time is None and not _trained(fitted).get("is_untimed"):
+        used = [name for names in layout.columns.values() for name in names.values()]
+        used += fitted.schema.states.columns.names
+        stray_times.mention(sheets[0], layout.time, layout.sequence, used, is_training=False)
+    return runs
+
+
+def read_plans(options: Namespace, fitted: Fitted) -> list[TableRun]:
+    sheet = open_beside(options.future, options, fitted)
+    return model_layout(sheet, options, fitted, ("controls",)).runs(sheet)
 
 
 def labels_of(sheet: Sheet, options: Namespace, fitted: Fitted) -> tuple[str | None, str | None]:
@@ -69,11 +152,17 @@ def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any], d
     sheet = roles.pooled(sheets := [open_sheet(path, notation(options)) for path in tables(options)])
     time, sequence = (roles.special(sheet, getattr(options, name), name) for name in ("time", "sequence"))
     if time is None and options.time is None:
-        time = roles.date_column(sheet, sequence)
+        time = roles.date_column(sheets[0] if timing.find_time(sheets[0], sequence) else sheet, sequence)
+    home = next((own for own in sheets if time in own.names), sheet)
+    time_parts = timing.time_columns(home, time) if time else ()
     chosen: dict[str, list[str]] = {}
     # Roles that were spelled out claim their columns first.
     for role in sorted(DEFAULT_PATTERNS, key=lambda role: getattr(options, role) is None):
-        given, taken = getattr(options, role), {time, sequence}.union(*chosen.values())
+        given = getattr(options, role)
+        # One part of the time, such as the hour, may also have a role, if it is asked for by name.
+        spelled = {spelling_free(name) for entry in given or () for name in entry.split(",")}
+        parts = {name for name in time_parts if len(time_parts) == 1 or spelling_free(name) not in spelled}
+        taken = {sequence}.union(parts, *chosen.values())
         found = (
             []
             if options.series and role == "states"
@@ -88,9 +177,10 @@ def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any], d
     runs = roles.split_each(sheets, columns, time, sequence, texts)
     periods = {name: number(value, "--periodic") for name, value in _pairs(sheet, options.periodic, "--periodic")}
     missing: dict[str, list[float]] = {}
-    for entry in options.missing:
-        for name, value in _pairs(sheet, [entry], "--missing") if "=" in entry else [(ANY, entry)]:
-            missing.setdefault(name, []).extend(number(part, "--missing") for part in value.split(","))
+    for pattern, code in _missing_codes(options):
+        names = [ANY] if pattern == ANY else roles.match(sheet, [pattern])
+        for name in names if _is_number(code) else ():
+            missing.setdefault(name, []).append(float(code))
     bounds = {
         name: tuple(number(end, "--bounds") if end else None for end in value.split(":"))
         for name, value in _pairs(sheet, options.bounds, "--bounds")
@@ -106,7 +196,15 @@ def training_runs(options: Namespace) -> tuple[list[TableRun], dict[str, Any], d
         "missing": missing,
     }
     unused = [name for name in sheet.names if name not in (*role_of, time, sequence)]
-    return runs, declared, {"time": time, "sequence": sequence, "unused": unused}
+    if len(sheets) == 1 and options.time is None:
+        stray_times.mention(sheet, time, sequence, role_of, is_training=True)
+    table = {"time": time, "time_parts": time_parts, "is_untimed": options.time == "", "sequence": sequence}
+    spelling = notation(options)
+    return (
+        runs,
+        declared,
+        table | {"unused": unused, "zone": spelling.zone, "missing": spelling.missing, "long": spelling.long},
+    )
 
 
 class Layout(NamedTuple):
@@ -126,7 +224,10 @@ def model_layout(sheet: Sheet, options: Namespace, fitted: Fitted, wanted: Seque
     chosen = {role: _matched(sheet, getattr(schema, role).columns, getattr(options, role)) for role in wanted}
     found = {role: roles.special(sheet, getattr(options, role), trained.get(role), role) for role in SPECIAL}
     if found["time"] is None and options.time is None and schema.clock.kind != "numbers":
-        found["time"] = roles.date_column(sheet, found["sequence"])
+        time = roles.date_column(sheet, found["sequence"])
+        # A year or a clock that training left alone is no time now either.
+        is_left = time and schema.clock.kind == "rows" and trained and not timing.holds_dates(sheet, time)
+        found["time"] = None if is_left else time
     had = {"time": schema.clock.kind != "rows", "sequence": trained.get("sequence") or fitted.usage.sequences > 1}
     known = [*trained.get("unused", ()), *(name for names in chosen.values() for name in names.values())]
     known += [*schema.states.columns.names, *schema.observations.columns.names, *filter(None, found.values())]

@@ -12,8 +12,9 @@ from kbfilter.cli import inputs, roles
 from kbfilter.cli.roles import TableRun
 from kbfilter.core.errors import InputError
 from kbfilter.data.fitted import Fitted
-from kbfilter.io.tables.reading import open_sheet
 from kbfilter.io.tables.sheet import Sheet
+from kbfilter.io.tables.tags import rows_of
+from kbfilter.io.tables.timing import read_times
 from kbfilter.posterior.eager import Posterior
 
 
@@ -27,7 +28,7 @@ def prior(options: Namespace, fitted: Fitted) -> Any:
     if len(options.prior) == 1 and "=" not in (path := Path(options.prior[0])).name:
         if path.suffix.lower() in (".nc", ".zarr"):
             return inputs.load_as(path, Posterior)
-        sheet = open_sheet(path, inputs.notation(options, fitted))
+        sheet = inputs.open_beside(path, options, fitted)
         return _runs_of(sheet, "states", fitted, None, None)[0].frames["states"]
     return dict(_law(entry, fitted) for entry in options.prior) or None
 
@@ -51,7 +52,7 @@ def attached(runs: Sequence[TableRun], options: Namespace, fitted: Fitted) -> li
     for role, path in (("known_states", getattr(options, "known", None)), ("at", getattr(options, "at", None))):
         if path is None:
             continue
-        sheet = open_sheet(path, inputs.notation(options, fitted))
+        sheet = inputs.open_beside(path, options, fitted)
         time, sequence = inputs.labels_of(sheet, options, fitted)
         if time is None and role == "at":
             raise InputError(f"{path} has no time column")
@@ -71,11 +72,11 @@ def _runs_of(sheet: Sheet, role: str, fitted: Fitted, time: str | None, sequence
     columns = fitted.schema.states.columns
     if role == "at":
         runs = roles.split(sheet, {}, time, sequence)
-        times = sheet.times(str(time))
+        times = read_times(sheet, str(time), sheet.labels(sequence) if sequence else None)
         own = [times if sequence is None else times[sheet.labels(sequence) == run.label] for run in runs]
         frames = (pd.DataFrame(index=pd.Index(part, name="time")) for part in own)
         return [TableRun(run.label, {role: frame}) for run, frame in zip(runs, frames, strict=True)]
     names = {name: found[0] for name in columns.names if (found := roles.match(sheet, [name], required=False))}
     if not names:
         raise InputError(f"{sheet.source} has none of the states {', '.join(columns.names[:8])}")
-    return roles.split(sheet, {role: names}, time, sequence, columns.texts)
+    return roles.split(rows_of(sheet, names.values()), {role: names}, time, sequence, columns.texts)

@@ -18,7 +18,9 @@ from kbfilter.core.errors import InputError
 from kbfilter.data.clock import JITTER
 from kbfilter.data.fitted import Fitted
 from kbfilter.data.sequences import Run
+from kbfilter.data.zones import not_before
 from kbfilter.io.flat import print_rows
+from kbfilter.io.tables import timing
 from kbfilter.io.tables.sheet import Sheet
 from kbfilter.io.tables.text import COMMENT, SAMPLE_LINES, TextReader, encoding_of
 from kbfilter.posterior.eager import Posterior
@@ -98,12 +100,16 @@ class Stream:
         tracker = self.trackers[run.label]
         for frame in () if self.layout.time else run.frames.values():
             frame.index += tracker.position.rows
+        if (zone := self.reader.notation.zone) and (recent := tracker.position.recent):
+            for frame in run.frames.values():
+                frame.index = not_before(frame.index, zone, recent.times()[-1], self.window or 0)
         return tracker.extend(**run.frames)
 
 
 def _read(reader: TextReader, lines: Lines) -> Sheet:
     try:
-        return reader.read(lines)
+        body = "".join(line for _, line in lines).encode()
+        return reader.read(body, lines[0][0] if lines else 1).without_codes()
     except pd.errors.ParserError:
         raise InputError(f"{SOURCE}, line {lines[-1][0]} leaves a quotation open") from None
 
@@ -135,20 +141,33 @@ def _begin(
 ) -> tuple[TextReader, inputs.Layout, Iterator[Lines]]:
     """Read as far as the first row of data under a header with the model's columns. A stream cannot be read ahead."""
     sample: Lines = []
+    spelling = inputs.notation(options, fitted)
     fault: InputError | None = InputError(f"{SOURCE} is empty")
     for lines, k in ((batch, k) for batch in arrivals for k in range(len(batch))):
         sample.append(lines[k])
         rows = 0
         try:
-            reader = TextReader.of([line for _, line in sample], SOURCE, inputs.notation(options, fitted))
+            reader = TextReader.of([line for _, line in sample], SOURCE, replace(spelling, found={}))
             rows = len((sheet := _read(reader, sample[reader.skipped :])).cells)
             layout, fault = inputs.model_layout(sheet, options, fitted, WANTED), None
             if rows:
-                return reader, layout, chain([sample[reader.skipped :], lines[k + 1 :]], arrivals)
+                return (
+                    _settled(reader, sheet, layout),
+                    layout,
+                    chain([sample[reader.skipped :], lines[k + 1 :]], arrivals),
+                )
         except InputError as error:
             fault = error
-        if rows >= PATIENCE or len(sample) >= SAMPLE_LINES:
+        if rows >= PATIENCE or len(sample) >= SAMPLE_LINES + (spelling.header.stop if spelling.header else 0):
             break
     if fault:
         raise fault
     return reader, layout, chain([sample[reader.skipped :], lines[k + 1 :]], arrivals)
+
+
+def _settled(reader: TextReader, sheet: Sheet, layout: inputs.Layout) -> TextReader:
+    """Later rows come a few at a time, and their times must be read just as the first row's."""
+    if layout.time is None:
+        return reader
+    sheet = replace(sheet, notation=replace(reader.notation, time_kind=reader.notation.time_kind or "numbers"))
+    return replace(reader, notation=replace(sheet.notation, time_parts=timing.time_columns(sheet, layout.time)))

@@ -70,7 +70,7 @@ def build_parser() -> Parser:
 
 
 def _add_table(command: argparse.ArgumentParser) -> None:
-    command.add_argument("table", type=Path, help="CSV, TSV, netCDF, Parquet or xlsx")
+    command.add_argument("table", type=Path, help="CSV, TSV, JSON lines, xlsx, Parquet, netCDF, npz or mat")
     command.add_argument("others", type=Path, nargs="*", metavar="table", help="more columns, on their own clocks")
     group = command.add_argument_group("columns", "COLS is names or patterns, separated by commas or spaces.")
     for role, option in ROLE_OPTIONS.items():
@@ -82,10 +82,27 @@ def _add_table(command: argparse.ArgumentParser) -> None:
             metavar="COLS",
             help=f"default: the model's, or {DEFAULT_PATTERNS[role]}",
         )
-    group.add_argument("--time", metavar="COL", help="default: time, or else a column of dates; '' for none")
+    group.add_argument(
+        "--time", metavar="COL", help="or several, as in day,clock; default: time, or else the dates; '' for none"
+    )
     group.add_argument("--sequence", metavar="COL", help="marks separate runs; default: sequence; '' for none")
+    group.add_argument("--long", metavar="NAME,VALUE", help="the two columns of a table with one row for each reading")
+    group = command.add_argument_group("spelling")
+    group.add_argument(
+        "--header", metavar="LINE", help="the line of the names, or several, as in 3-4; default: find it"
+    )
     group.add_argument("--decimal", choices=".,", help="the decimal mark, where the table leaves it open")
-    group.add_argument("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y, where the table leaves it open")
+    group.add_argument(
+        "--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y, excel or numbers, where the table leaves it open"
+    )
+    group.add_argument("--zone", help="of dates with no offset, such as Europe/Berlin or +01:00; default: the model's")
+    group.add_argument(
+        "--missing",
+        action="append",
+        default=[],
+        metavar="[COL=]VALUE",
+        help="a word that means no reading or, when fitting, a number",
+    )
 
 
 def _add_knowledge(command: argparse.ArgumentParser) -> None:
@@ -112,7 +129,6 @@ def _add_fit(fit: argparse.ArgumentParser) -> argparse.ArgumentParser:
     fit.add_argument("--periodic", metavar="COL=PERIOD", help="an angle, in any role", **repeatable)
     fit.add_argument("--bounds", metavar="COL=LOW:HIGH", help="a state's range; an empty end is open", **repeatable)
     fit.add_argument("--discrete", metavar="COLS", help="states that are classes: numbers or text", **repeatable)
-    fit.add_argument("--missing", metavar="[COL=]VALUE", help="a value that means no reading", **repeatable)
     fit.add_argument("--memory", type=float, nargs="*", metavar="RATE", help="fix the velocity memory")
     fit.add_argument("--power", type=float, help="fix the tempering of the likelihood")
     fit.add_argument("--atoms", type=int, help="fix the number of atoms")

@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from kbfilter.core.errors import InputError
 from kbfilter.data.columns import find_name, spelling_free
-from kbfilter.data.sequences import is_coarse
+from kbfilter.data.sequences import TIME_ATTRS, is_coarse
+from kbfilter.io.tables import timing
 from kbfilter.io.tables.cells import CLOCK, DATE, NUMBER, share
 from kbfilter.io.tables.sheet import Sheet
+from kbfilter.io.tables.tags import by_clock
 
 FRACTION = re.compile(r".*\d[.,]\d{3,}.*")
 
@@ -51,6 +54,8 @@ def split_each(
     texts: Collection[str] = (),
 ) -> list[TableRun]:
     """As `split`, for columns that are spread over tables with clocks of their own."""
+    used = {name for names in roles.values() for name in names.values()}
+    sheets = [own for sheet in sheets for own in by_clock(sheet, used)]
     if len(sheets) == 1:
         return split(sheets[0], roles, time, sequence, texts)
     for name in (name for names in roles.values() for name in names.values()):
@@ -59,7 +64,8 @@ def split_each(
     found = {}
     for sheet in sheets:
         own = {role: {a: b for a, b in names.items() if b in sheet.names} for role, names in roles.items()}
-        labels = match(sheet, [time or "time"])[0], sequence and match(sheet, [sequence])[0]
+        own_time = special(sheet, None, time, "time") or timing.find_time(sheet, sequence)
+        labels = own_time or match(sheet, [time or "time"])[0], sequence and match(sheet, [sequence])[0]
         found[sheet.source] = {run.label: run.frames for run in split(sheet, own, *labels, texts)}
     runs = []
     for label in dict.fromkeys(label for labelled in found.values() for label in labelled):
@@ -87,6 +93,8 @@ def match(sheet: Sheet, patterns: Sequence[str], required: bool = True) -> list[
 
 def special(sheet: Sheet, given: str | None, *defaults: str | None) -> str | None:
     """The time or sequence column: the one given, none if that is "", or else the first default that is there."""
+    if defaults[-1] == "time" and given != "" and (parts := timing.given_parts(sheet)):
+        return parts[0]
     for pattern in filter(None, defaults if given is None else [given]):
         if len(found := match(sheet, [pattern], required=given is not None)) > 1:
             raise InputError(f"{sheet.source} has more than one {defaults[-1]} column: {', '.join(found)}")
@@ -97,9 +105,10 @@ def special(sheet: Sheet, given: str | None, *defaults: str | None) -> str | Non
 
 def date_column(sheet: Sheet, sequence: str | None) -> str | None:
     """Dates stand in for a time column, unless they are in order and too coarse to tell the rows apart."""
-    if not (dated := [name for name in sheet.dated if name != sequence]):
+    if (name := timing.find_time(sheet, sequence)) is None:
         return None
-    return None if is_coarse(sheet.times(dated[0]), sheet.labels(sequence) if sequence else None) else dated[0]
+    runs = sheet.labels(sequence) if sequence in sheet.names and sequence else None
+    return None if is_coarse(timing.read_times(sheet, name, runs), runs) else name
 
 
 def could_be(role: str, sheet: Sheet, name: str) -> bool:
@@ -125,7 +134,8 @@ def split(
         raise InputError(f"{sheet.source} has a header but no rows")
     if time is None:
         sheet.require_no_gaps()
-    times = None if time is None else sheet.times(time)
+    labels = None if sequence is None else sheet.labels(sequence)
+    times = None if time is None else timing.read_times(sheet, time, labels)
     values = {
         role: {
             ours: (sheet.text(theirs) if "states" in role and ours in texts else sheet.numbers(theirs)).to_numpy()
@@ -134,22 +144,32 @@ def split(
         for role, names in roles.items()
         if names
     }
-    groups = (
-        {None: slice(None)} if sequence is None else sheet.cells.groupby(sheet.labels(sequence), sort=False).indices
-    )
+    groups = {None: slice(None)} if labels is None else sheet.cells.groupby(labels, sort=False).indices
     runs = []
     for label, rows in groups.items():
         own = None if times is None else times.iloc[rows]
-        if own is not None and not (is_later := own.to_numpy()[1:] > own.to_numpy()[:-1]).all():
-            row = int(is_later.argmin()) + 1
-            raise InputError(
-                f"{sheet.source}, line {own.index[row]}: {time} {own.iloc[row]} does not come after "
-                f"{own.iloc[row - 1]}; sort the rows, drop repeats, or mark separate runs in a sequence column"
-            )
+        if own is not None and time is not None:
+            _require_order(own, sheet.source, time)
         index = None if own is None else pd.Index(own, name="time")
         frames = {
             role: pd.DataFrame({name: cells[rows] for name, cells in part.items()}, index)
             for role, part in values.items()
         }
+        for frame in frames.values() if sheet.time_attrs else ():
+            frame.attrs[TIME_ATTRS] = dict(sheet.time_attrs)
         runs.append(TableRun(label, frames))
     return runs
+
+
+def _require_order(times: "pd.Series[Any]", source: str, name: str) -> None:
+    if (is_later := np.asarray(times.array[1:] > times.array[:-1])).all():
+        return
+    row = int(is_later.argmin()) + 1
+    advice = "sort the rows, drop repeats, or mark separate runs in a sequence column"
+    is_local = times.dtype.kind == "M" and times.dt.tz is None
+    if is_local and is_later.mean() > 0.5 and times.iloc[row - 1] - times.iloc[row] < pd.Timedelta(hours=1):
+        advice += "; if the clocks went back, name their zone, as in --zone Europe/Berlin"
+    elif name.lower() != "time":
+        advice += "; or give --time '' if this is not the time"
+    fault = f"{name} {times.iloc[row]} does not come after {times.iloc[row - 1]}"
+    raise InputError(f"{source}, line {times.index[row]}: {fault}; {advice}")

@@ -11,6 +11,10 @@ LIMITS = {
     "rows in one call, counting those in gaps": 50_000_000,
     "forecast steps": 1_000_000,
     "numbers in one result": 250_000_000,
+    "columns in one table": 50_000,
+    "cells in one table": 500_000_000,
+    "bytes in one unpacked file": 1_000_000_000,
+    "bytes in one unpacked line": 50_000_000,
 }
 LONGEST_GAP = 2000
 """After more missing steps than this, a belief starts again from the training prior."""

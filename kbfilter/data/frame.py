@@ -13,6 +13,7 @@ from xarray.indexes import PandasIndex
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
+from kbfilter.data.axes import numeric_time_attrs
 from kbfilter.data.columns import Columns
 from kbfilter.data.zones import in_zone, zone_name
 
@@ -34,6 +35,7 @@ class Frame:
     axes: Mapping[str, "pd.Index[Any]"]
     columns: Columns
     extras: Mapping[Any, Any] = field(default_factory=dict)  # other coordinates, such as each row's sequence
+    time_attrs: Mapping[str, str] = field(default_factory=dict)  # the units and calendar of times that are numbers
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,6 +55,8 @@ class Frame:
         # Ready-made indexes make this ten times quicker, which a live step feels.
         ready: dict[Any, Any] = {dim: _axis(index, dim) for dim, index in self.axes.items()}
         indexed = {dim: index.create_variables()[dim] for dim, index in ready.items()}
+        if self.time_attrs:
+            indexed["time"].attrs = dict(self.time_attrs)
         for dim in dims:
             if dim in KNOWN_DIMS:
                 ready[dim], labels = _named(self.columns.names if "state" in dim else BOUNDS, dim)
@@ -79,9 +83,8 @@ class Frame:
 
     def like(self, labelled: xr.DataArray) -> "Frame":
         axes = {str(dim): labelled.get_index(dim) for dim in labelled.dims}
-        return replace(
-            self, axes=axes, extras={name: c.variable for name, c in labelled.coords.items() if name not in axes}
-        )
+        extras = {name: c.variable for name, c in labelled.coords.items() if name not in axes}
+        return replace(self, axes=axes, extras=extras, time_attrs=numeric_time_attrs(labelled["time"].variable))
 
 
 def gathered(parts: Mapping[Any, xr.DataArray], **attrs: Any) -> xr.Dataset:

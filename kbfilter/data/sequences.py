@@ -11,10 +11,11 @@ import xarray as xr
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
-from kbfilter.data.axes import time_axis
+from kbfilter.data.axes import numeric_time_attrs, time_axis
 
 CONTAINERS = (np.ndarray, pd.DataFrame, pd.Series, xr.DataArray, xr.Dataset)
 SPECIAL = ("time", "sequence")  # columns that label rows
+TIME_ATTRS = "time_attrs"  # the key in a DataFrame's attrs for the units and calendar of its times
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Table:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     unreadable: Mapping[int, str] = field(default_factory=dict)  # columns that are not numbers, and why
     texts: Mapping[int, Array] = field(default_factory=dict)  # the cells of columns with text, which may be classes
+    time_attrs: Mapping[str, str] = field(default_factory=dict)  # the units and calendar of times that are numbers
 
     def take(self, rows: Array | slice) -> "Table":
         times, texts = None if self.times is None else self.times[rows], self.texts.items()
@@ -57,6 +59,10 @@ class Run:
         if self.times is not None:
             return len(self.times)
         return len(next(iter(self.tables.values())).values)
+
+    @property
+    def time_attrs(self) -> Mapping[str, str]:
+        return next((table.time_attrs for table in self.tables.values() if table.time_attrs), {})
 
     def take(self, rows: Array | slice) -> "Run":
         times, positions, shown = (
@@ -210,7 +216,7 @@ def _from_frame(frame: pd.DataFrame, role: str) -> Table:
         name, cells = kept.pop(dated[0])
         times = pd.Index(cells, name=name)
     table = _from_columns([name for name, _ in kept], [cells.to_numpy() for _, cells in kept], len(frame), role)
-    return replace(table, times=usable_times(times), sequence=sequence)
+    return replace(table, times=usable_times(times), sequence=sequence, time_attrs=frame.attrs.get(TIME_ATTRS, {}))
 
 
 def is_coarse(dates: "pd.Series[Any]", sequence: Any) -> bool:
@@ -279,6 +285,8 @@ def _from_xarray(data: xr.DataArray | xr.Dataset, role: str) -> list[Table]:
         times = usable_times(pd.Index(data[stamps].to_numpy(), name="time"))
     sequence = data["sequence"].to_numpy() if "sequence" in data.coords and data["sequence"].dims == (time,) else None
     described = Table(np.zeros(0), _names(labels, role), times, sequence, tuple(map(str, units)), data.attrs)
+    if (line := stamps or time) in data.coords or stamps is not None:
+        described = replace(described, time_attrs=numeric_time_attrs(data[line].variable))
     if (tracks := np.concatenate(blocks, 2)).dtype.kind != "O":
         return [replace(described, values=values) for values in tracks]
     tables = (_from_columns(labels, cells.T, len(cells), role) for cells in tracks)

@@ -100,8 +100,10 @@ class Runner:
     def labelled(self, batch: Batch, found: Sequence[tuple[Array, "pd.Index[Any]"]], *dims: str, **coords: Any) -> Any:
         columns = self.fitted.schema.states.columns
         paths = [
-            Frame({"time": times}, columns).label(path, *dims, "state", in_units=True).assign_coords(coords)
-            for path, times in found
+            Frame({"time": times}, columns, {}, run.time_attrs)
+            .label(path, *dims, "state", in_units=True)
+            .assign_coords(coords)
+            for (path, times), run in zip(found, batch.runs, strict=True)
         ]
         if batch.form == "tracks":
             return xr.concat(paths, pd.Index([run.label for run in batch.runs], name="track"))
@@ -115,11 +117,11 @@ class Runner:
                 raise InputError("the tracks of one result need the same times; give at as one list for all")
             series = Series([part for one, _ in outcomes for part in one.parts], outcomes[0][0].space)
             axes = {"track": pd.Index([run.label for run in batch.runs]), "time": outcomes[0][1]}
-            return Posterior(series, Frame(axes, columns), fitted.settings)
+            return Posterior(series, Frame(axes, columns, {}, batch.runs[0].time_attrs), fitted.settings)
         labels = [{} if run.positions is None else {"sequence": run.label} for run in batch.runs]
         posteriors = [
-            Posterior(series, Frame({"time": times}, columns, label), fitted.settings)
-            for (series, times), label in zip(outcomes, labels, strict=True)
+            Posterior(series, Frame({"time": times}, columns, label, run.time_attrs), fitted.settings)
+            for (series, times), label, run in zip(outcomes, labels, batch.runs, strict=True)
         ]
         return posteriors[0] if batch.form == "one" else posteriors
 

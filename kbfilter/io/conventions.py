@@ -9,12 +9,18 @@ import xarray as xr
 from h5netcdf.legacyapi import default_fillvals
 
 from kbfilter.core.errors import InputError
-from kbfilter.data.axes import time_axis
+from kbfilter.core.limits import require_within
+from kbfilter.data.axes import numeric_time_attrs, time_axis, time_units
 
 
-def read_netcdf_table(path: Path) -> pd.DataFrame:
-    """A variable with further dimensions becomes one column for each of their labels."""
-    dataset = _decoded(xr.load_dataset(path, decode_cf=False))
+def read_netcdf_table(path: Path) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The table, and the units and calendar of its times if they are numbers.
+
+    A variable with further dimensions becomes one column for each of their labels.
+    """
+    with xr.open_dataset(path, decode_cf=False) as raw:
+        require_within("cells in one table", sum(variable.size for variable in raw.variables.values()))
+        dataset = _decoded(raw.load())
     if "kbfilter_kind" in dataset.attrs or not dataset.dims:
         raise InputError(f"{path} is not a table of data")
     rows, time = time_axis(dataset, f"variables of {path}")
@@ -36,7 +42,8 @@ def read_netcdf_table(path: Path) -> pd.DataFrame:
         table = table.rename(columns={time: "time"})
     elif time not in (None, "time") and "time" not in dataset.variables:  # a bare dimension's row numbers
         table = table.drop(columns="time").rename(columns={time: "time"})
-    return table if "sequence" in table else table.rename(columns={"track": "sequence"})
+    table = table if "sequence" in table else table.rename(columns={"track": "sequence"})
+    return table, {} if time is None else numeric_time_attrs(dataset.variables[time])
 
 
 def _decoded(raw: xr.Dataset) -> xr.Dataset:
@@ -45,8 +52,11 @@ def _decoded(raw: xr.Dataset) -> xr.Dataset:
     for name, variable in list(dataset.variables.items()):
         if raw[name].dtype.kind in "iuf" and (is_missing := _is_missing(raw[name].variable, variable)).any():
             variable = variable.copy(data=np.where(is_missing, np.nan, variable))
-        with suppress(ValueError, OverflowError):
-            variable = xr.coders.CFDatetimeCoder(use_cftime=False).decode(variable.to_base_variable(), name).load()
+        if units := time_units(variable.attrs.get("units")):
+            spelled = variable.to_base_variable()
+            spelled.attrs = variable.attrs | {"units": " since ".join(units)}  # xarray knows no abbreviations
+            with suppress(ValueError, OverflowError):
+                variable = xr.coders.CFDatetimeCoder(use_cftime=False).decode(spelled, name).load()
         dataset[name] = variable
     return dataset
 

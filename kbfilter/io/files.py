@@ -2,11 +2,11 @@
 
 import importlib.util
 import os
+import secrets
 import shutil
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import xarray as xr
 
 from kbfilter import __version__
 from kbfilter.core.errors import InputError
+from kbfilter.data.axes import numeric_time_attrs
 from kbfilter.io.checksums import require_unbroken, seal
 from kbfilter.io.flat import flat_table
 
@@ -22,6 +23,7 @@ FORMAT_VERSION = 2
 KINDS = ("model", "tracker", "posterior")
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 STEPS_PER_CHUNK = 256
+NUMBERED = "kbfilter_numbered"  # an attribute of times that were given as numbers with units
 
 PathLike = str | os.PathLike[str]
 
@@ -54,7 +56,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
     """Yields a scratch path, which takes the place of `path` only once it is whole."""
     target = Path(path).resolve()
     require_writable(target)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+    with _scratch_beside(target) as scratch:
         fresh = Path(scratch, target.name)
         yield fresh
         if fresh.is_file():
@@ -67,11 +69,26 @@ def replacing(path: PathLike) -> Iterator[Path]:
         fresh.replace(target)
 
 
+@contextmanager
+def _scratch_beside(target: Path) -> Iterator[Path]:
+    """On Windows, `mkdtemp` would give it an ACL for its owner alone, which a file keeps once it is moved out."""
+    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+    scratch.mkdir()
+    try:
+        with suppress(OSError):  # some file systems have no modes
+            scratch.chmod(scratch.stat().st_mode & ~0o077)  # private where modes count, and no change on Windows
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def write(path: PathLike, pieces: Iterable[xr.Dataset]) -> None:
     """Write consecutive pieces of one dataset, in the format that the suffix names. Memory stays that of one piece."""
     with replacing(path) as fresh:
         writer = {".zarr": _write_zarr, ".csv": _write_csv}.get(fresh.suffix.lower(), _write_netcdf)
         for number, piece in enumerate(pieces):
+            if "time" in piece.coords and numeric_time_attrs(piece["time"].variable):
+                piece = piece.assign_coords(time=piece["time"].assign_attrs({NUMBERED: 1}))
             writer(fresh, piece.drop_encoding(), number == 0)
         if writer is _write_netcdf:
             seal(fresh)
@@ -148,8 +165,11 @@ def open_dataset(path: PathLike) -> xr.Dataset:
         require_unbroken(Path(path))
     dates = xr.coders.CFDatetimeCoder(time_unit="s")  # or as fine as the file's; nanoseconds end at 1678 and 2262
     engine = "zarr" if Path(path).is_dir() else "h5netcdf"
-    with xr.open_dataset(path, engine=engine, decode_times=dates, decode_timedelta=True) as dataset:
-        return dataset.load()
+    with xr.open_dataset(path, engine=engine, decode_cf=False) as stored:
+        raw = stored.load()
+    # Times that were numbers stay numbers, in the user's own units and calendar.
+    is_numbered = "time" in raw.variables and NUMBERED in raw["time"].attrs
+    return xr.decode_cf(raw, decode_times=not is_numbered and dates, decode_timedelta=not is_numbered).load()
 
 
 def kind_of(dataset: xr.Dataset, path: PathLike) -> str:

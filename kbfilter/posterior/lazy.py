@@ -13,7 +13,7 @@ import xarray as xr
 from kbfilter.core.errors import InputError
 from kbfilter.core.threads import one_thread
 from kbfilter.data.arguments import as_count
-from kbfilter.data.axes import time_axis
+from kbfilter.data.axes import numeric_time_attrs, time_axis
 from kbfilter.data.frame import without_zone
 from kbfilter.io import files, results
 from kbfilter.posterior.eager import Axes, Posterior
@@ -67,6 +67,7 @@ class LazyPosterior:
             raise InputError("the observations and controls have different track or time labels; align them first")
         # Blocks carry row numbers, as a result may spell its times in another way than the input does.
         times, labels["time"] = labels["time"], pd.RangeIndex(len(labels["time"]))
+        time_attrs = numeric_time_attrs(given[0]["time"].variable)
         is_timed = any("time" in part.indexes for part in given)
         given = [part.assign_coords(labels).chunk(dict.fromkeys(part.dims, -1) | {"track": chunks}) for part in given]
         run, names = self.run, [getattr(part, "name", None) for part in given]
@@ -105,6 +106,7 @@ class LazyPosterior:
                 {name: stretched(values.variable) for name, values in sample.data_vars.items()}, coords, sample.attrs
             )
         result: Result = xr.map_blocks(numbered, given[0], given[1:], template=template).assign_coords(time=times)
+        result["time"].attrs = time_attrs
         is_plain = sample.get_index("time").dtype == times.dtype
         return (
             result if is_plain else result.assign_coords(time=without_zone(xr.Dataset(coords={"time": times}))["time"])

@@ -114,3 +114,28 @@ def test_a_result_keeps_its_kernel(tmp_path):
     kb.recover(kb.Embedding(np.random.default_rng(0).normal(size=(30, 2)), kernel=kernel)).save(tmp_path / "result.nc")
     loaded = kb.load(tmp_path / "result.nc").embedding(0).kernel
     assert type(loaded) is kb.LaplaceKernel and loaded.bandwidth == pytest.approx([0.3, 7])
+
+
+@pytest.mark.parametrize(("unit", "step"), [("s", "1s"), ("sec", "1s"), ("min", "1min"), ("hr", "1h"), ("d", "24h")])
+def test_abbreviated_units_of_time(tmp_path, unit, step):
+    table = table_of(tmp_path, {"y": ("t", [1, 2])}, {"t": ("t", [0, 1], {"units": f"{unit} since 2026-01-01"})})
+    assert list(table["time"]) == list(pd.date_range("2026-01-01", periods=2, freq=step))
+
+
+@pytest.mark.parametrize(("units", "values"), [("mm since midnight", [0, 1, 4]), ("days since rain", [3, 0, 1])])
+def test_a_reading_since_something_is_no_time(tmp_path, units, values):
+    table = table_of(tmp_path, {"wet": ("time", values, {"units": units})})
+    assert table.to_dict("list") == {"time": [0, 1, 2], "wet": values}
+
+
+@pytest.mark.parametrize("attrs", [{"units": "days since 2000-01-01", "calendar": "360_day"}, {"units": "seconds"}])
+def test_numeric_times_keep_their_units_and_calendar(model, tmp_path, attrs):
+    stamps = ("time", [58.0, 59.0, 60.0], attrs)
+    readings = xr.DataArray(np.ones(3), {"time": stamps}, name="y0")
+    posterior = model.filter(readings)
+    posterior.save(tmp_path / "result.nc")
+    from_file = model.filter(table_of(tmp_path, {"y0": readings}))
+    for result in (posterior, posterior.isel(time=[1]), kb.load(tmp_path / "result.nc"), from_file):
+        assert result.mean()["time"].attrs == attrs and 59 in result.mean()["time"]
+    assert model.forecast(readings, 2).mean()["time"].attrs == attrs
+    assert model.filter([0.0]).mean()["time"].attrs == {}

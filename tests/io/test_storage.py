@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,20 @@ def test_a_failed_write_leaves_the_earlier_file(posterior, tmp_path, name):
     with pytest.raises(OSError, match="No space"):
         files.write(tmp_path / name, pieces())
     assert contents() == before
+
+
+def test_the_scratch_folder_is_private_without_the_mode_that_windows_turns_into_an_acl(tmp_path, monkeypatch):
+    modes, mkdir = [], os.mkdir
+
+    def watched(path, mode=0o777):
+        modes.append(mode)
+        mkdir(path, mode)
+
+    monkeypatch.setattr(os, "mkdir", watched)
+    with files.replacing(tmp_path / "result.csv") as fresh:
+        fresh.write_text("time\n")
+        assert os.name == "nt" or fresh.parent.stat().st_mode & 0o077 == 0
+    assert modes == [0o777] and [path.name for path in tmp_path.iterdir()] == ["result.csv"]
 
 
 def test_a_folder_that_is_not_a_store_is_never_replaced(posterior, tmp_path):

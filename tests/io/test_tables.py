@@ -151,6 +151,8 @@ def test_a_stray_word_is_named_wherever_it_is(tmp_path, header, row, stray):
         ("time a b\n0 1 2\n1 3\n2 4 5\n", "line 3 lacks a cell"),
         ('time,a,note\n0,1,"pipe\n1,2,ok\n2,3,of 5"\n3,4,ok\n', "line 2 opens a quotation"),
         ("time,y\n26-01-13,1\n26-01-14,2\n", "--date-format"),
+        ("time,y\n2026-01-13,1\n2026-01-14,2\n2026-0", "line 4, column time"),
+        ("y\n1\n2\nNaN\nOVER\n", "line 5, column y"),
         ("y\n#DIV/0!\n1\n2\n", "line 2, column y"),
         ("time,y\nJan 5,1\nJan 6,2\n", "line 2, column time"),
         ("time,y\n0,1\n1,1\x002\n2,3\n", "line 3, column y"),
@@ -210,3 +212,80 @@ def test_an_unnamed_index_of_dates_is_the_time(tmp_path, suffix):
 
 def test_a_lone_column_keeps_its_missing_rows(tmp_path):
     np.testing.assert_array_equal(read(tmp_path, 'y\n""\n1\n""\n2\n')["y"], [np.nan, 1, np.nan, 2])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Gain,Rate,Range\n2,10,5\ntime,depth,heat\n" + ROWS,
+        "Channel,1,2\nUnit,m,K\nOffset,0.0,0.5\n[data]\ntime,depth,heat\n" + ROWS,
+        "#time depth heat\n#hr ft degF\n" + ROWS.replace(",", " "),
+        "time,,\n,depth,heat\n" + ROWS,
+        "# Pier  east  side\n# 260  5.1  52.1\n# time, depth, heat\n" + ROWS.replace(",", ",   "),
+        ",depth,heat\n" + ROWS.replace(",1.", ".0,1."),
+        "time,depth,heat\n" + ROWS + "\ndepth: below the pier, in m\nheat: of 2 probes, 1, 3\nMean,1.6,21\n",
+        "time,depth,heat\n" + ROWS + 'END OF DATA\n#3 rows\nProbe: the 5" one, north, deep\n',
+        "time;depth;heat\n" + ROWS.replace(",", ";") + ";;\nSaved 2026-01-05 10:00, by unit 7;;\n-999 = none;;\n",
+        "time depth heat\n" + ROWS.replace(",", " ") + "\nStation 4, pier 2, 2026\n",
+    ],
+)
+def test_settings_above_and_notes_below_are_left_out(tmp_path, content):
+    expected = {"time": [0, 1, 2], "depth": [1.5, 1.6, 1.7], "heat": [20, 21, 22]}
+    assert read(tmp_path, content).to_dict("list") == expected
+
+
+@pytest.mark.parametrize(
+    ("top", "names"),
+    [
+        (
+            ",,arm,,,leg,,\nFrame,Take,X,Y,Z,X,Y,Z\n,,mm,mm,mm,mm,mm,mm",
+            "Frame Take arm_X arm_Y arm_Z leg_X leg_Y leg_Z",
+        ),
+        ("Frame,Time,arm,,,leg,,\n,,X1,Y1,Z1,X2,Y2,Z2", "Frame time arm_X1 arm_Y1 arm_Z1 leg_X2 leg_Y2 leg_Z2"),
+        ("Frame,Time,arm,,,leg,,\n,s,X,Y,Z,X,Y,Z", "Frame time arm_X arm_Y arm_Z leg_X leg_Y leg_Z"),
+        (",,L,,,,R,\n,,p,,v,,p,\ntime,n,x,y,x,y,x,y", "time n L_p_x L_p_y L_v_x L_v_y R_p_x R_p_y"),
+        ("time,Take,arm,,,leg,,", "time Take arm arm_2 arm_3 leg leg_2 leg_3"),
+        ("time,marker1,marker2,dec1,dec2,a,b,c", "time marker1 marker2 dec1 dec2 a b c"),
+    ],
+)
+def test_names_that_span_columns(tmp_path, top, names):
+    table = read(tmp_path, f"Walk 3\n{top}\n0,1,2,3,4,5,6,7\n8,9,10,11,12,13,14,15\n")
+    assert list(table) == names.split()
+    np.testing.assert_array_equal(table, np.arange(16).reshape(2, 8))
+
+
+def test_settings_over_a_first_column_that_is_empty(tmp_path):
+    table = read(tmp_path, "Unit\tV\tV\nStep\t0.1\t0.1\nX\tdrive\tload\n\t1.5\t2.5\n\t3.5\t4.5\n")
+    assert table[["drive", "load"]].to_numpy().tolist() == [[1.5, 2.5], [3.5, 4.5]]
+
+
+def test_spaces_between_columns_and_within_stamps(tmp_path):
+    table = read(tmp_path, "time y\n2026-01-13 23:00 1.5\n2026-01-14 01:00 2.5\n")
+    assert list(table["time"].dt.hour) == [23, 1] and list(table["y"]) == [1.5, 2.5]
+
+
+def test_the_headers_line_can_be_given(tmp_path):
+    content = "5;6\n" * 500 + "400,500\nnm,nm\n1,2\n3,4\n"
+    assert read(tmp_path, content, header=501).to_dict("list") == {"400": [1, 3], "500": [2, 4]}
+    assert list(read(tmp_path, content, header=(501, 502))) == ["400_nm", "500_nm"]
+    for line, message in ((900, "nothing on line 900"), (0, "from 1")):
+        with pytest.raises(kb.InputError, match=message):
+            read(tmp_path, content, header=line)
+
+
+def test_words_can_be_declared_missing(tmp_path):
+    content = "time,a,b\n0,MM,MM\n1,mm,Bad\n2,1.5,2.5\n3,2.5,3.5\n"
+    table = read(tmp_path, content, missing={"*": "MM", "b": ["Bad"]})
+    np.testing.assert_array_equal(table[["a", "b"]], [[np.nan] * 2, [np.nan] * 2, [1.5, 2.5], [2.5, 3.5]])
+    with pytest.raises(kb.InputError, match=r"line 3, column b.*--missing Bad"):
+        read(tmp_path, content, missing="MM")
+
+
+def test_a_table_of_tags_and_values(tmp_path):
+    content = "tag,time,value,quality\nb,0,1.5,good\nb,2,2.5,good\na,1,7,good\na,2,8,good\na,2,8,good\n"
+    table = read(tmp_path, content, long=("Tag", "Value"))
+    assert list(table) == ["time", "b", "a"]
+    np.testing.assert_array_equal(table, [[0, 1.5, np.nan], [1, np.nan, 7], [2, 2.5, 8]])
+    for line, message in (("a,2,9,good\n", "line 7, column tag.*another value"), ("a,0,Off,bad\n", "line 7, column a")):
+        with pytest.raises(kb.InputError, match=message):
+            read(tmp_path, content + line, long=("tag", "value"))
