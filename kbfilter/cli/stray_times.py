@@ -9,6 +9,7 @@ import pandas as pd
 from kbfilter.core.errors import InputError
 from kbfilter.io.tables import timing
 from kbfilter.io.tables.cells import NUMBER, SAYS_TIME, share
+from kbfilter.io.tables.figures import EXCEL, EXCEL_DAYS
 from kbfilter.io.tables.sheet import Sheet
 
 NEWEST_FIRST = "falls, as if the newest row were first"
@@ -20,9 +21,8 @@ def mention(sheet: Sheet, time: str | None, sequence: str | None, used: Collecti
     parts = timing.time_columns(sheet, time) if time else ()
     names = [name for name in sheet.names if name not in (*used, *parts, sequence)]
     if time:
-        clock = next((name for name in names if timing.holds_clock(sheet, name)), None)
-        if clock and is_training and timing.holds_dates(sheet, time) and timing.are_whole_days(sheet, parts):
-            _note(f"{sheet.source}: the column {clock} is not used; if it is the time of day, give", f"{time},{clock}")
+        if is_training and len(parts) == 1:
+            _mention_beside(sheet, time, names)
         return
     strays = list(_strays(sheet, names, sequence))
     for name, sign in strays:
@@ -32,11 +32,24 @@ def mention(sheet: Sheet, time: str | None, sequence: str | None, used: Collecti
                 f"--time {shlex.quote(name)}{' and sort the rows' * (sign == NEWEST_FIRST)}, or --time '' if it is not"
             )
     if found := [name for name, sign in strays if sign or is_training]:
-        _note(f"{sheet.source}: its rows count as even steps; if the column {found[0]} is the time, give", found[0])
+        _note(sheet, f"its rows count as even steps; if the column {found[0]} is the time", "--time", found[0])
 
 
-def _note(text: str, columns: str) -> None:
-    print(f"kbfilter: note: {text} --time {shlex.quote(columns)}", file=sys.stderr)
+def _mention_beside(sheet: Sheet, time: str, names: Collection[str]) -> None:
+    """What may be missing from a time column: the time of day, or that its numbers are dates."""
+    cells = sheet.cells[time]
+    if timing.holds_dates(sheet, time):
+        clock = next((name for name in names if timing.holds_clock(sheet, name)), None)
+        if clock and timing.are_whole_days(sheet, [time]):
+            _note(sheet, f"the column {clock} is not used; if it is the time of day", "--time", f"{time},{clock}")
+    elif cells.dtype.kind != "m" and not sheet.notation.date_format:
+        numbers = pd.to_numeric(cells, errors="coerce")
+        if numbers.between(*EXCEL_DAYS).all() and (numbers % 0.125 == 0).all():
+            _note(sheet, f"{time} is read as numbers; if they are a spreadsheet's dates", "--date-format", EXCEL)
+
+
+def _note(sheet: Sheet, text: str, option: str, value: str) -> None:
+    print(f"kbfilter: note: {sheet.source}: {text}, give {option} {shlex.quote(value)}", file=sys.stderr)
 
 
 def _strays(sheet: Sheet, names: Collection[str], sequence: str | None) -> Iterator[tuple[str, str]]:

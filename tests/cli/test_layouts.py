@@ -63,7 +63,7 @@ def test_a_column_that_looks_like_times_is_mentioned(run):
 
 
 def test_a_model_that_counted_numbers_goes_on_counting(run):
-    run(FIT, CLEAN.assign(time=np.arange(60)))
+    assert "--date-format excel" in run(FIT, CLEAN.assign(time=46_000 + np.arange(60))).err
     later = CLEAN[:5].assign(time=np.arange(202_301, 202_306))
     assert list(result(run("filter model.nc log.csv", later))["time"]) == list(later["time"])
 

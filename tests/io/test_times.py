@@ -78,11 +78,13 @@ def test_offsets_pivots_and_ends_of_days(read, cells, expected):
     assert times_of(read("time", cells)) == list(map(pd.Timestamp, expected))
 
 
-def test_excels_days_need_a_name_or_a_format_that_says_so(read):
+def test_excels_days_are_told_by_their_name_format_or_steps(read):
     serials, days = [46388, 46389, 46390], list(pd.date_range("2027-01-01", periods=3))
     assert times_of(read("Date", serials)) == days
     assert times_of(read("time", serials, date_format="excel")) == days
     assert list(read("time", serials)["time"]) == serials
+    for dates in (MONTHS, pd.bdate_range("2027-01-01", periods=20)):  # no counter keeps such steps
+        assert times_of(read("time", (dates - days[0]).days + serials[0])) == list(dates)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +181,9 @@ def test_each_run_has_its_own_autumn(read):
     assert times_of(read("sequence,time", cells, zone="Europe/Berlin")) == list(AUTUMN.repeat(2))
 
 
-def test_zones_that_cannot_be(read):
+def test_zones_and_formats_that_cannot_be(read):
+    with pytest.raises(kb.InputError, match="date format %Q"):
+        read("date", [20270328], date_format="%Q")
     with pytest.raises(kb.InputError, match=r"line 2.*skipped"):
         read("time", ["2027-03-28 02:30"], zone="Europe/Berlin")
     with pytest.raises(kb.InputError, match="no time zone 'Mars'"):

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from kbfilter.core.arrays import Array
+from kbfilter.core.errors import InputError
 from kbfilter.io.tables.cells import DATE, MONTHS, Column
 
 ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?)?"
@@ -91,7 +92,10 @@ def formatted(text: Column, layout: str) -> Column:
     if re.search("%[VWU]", layout) and not re.search("%[uwaA]", layout):
         text = text + " 1"
         layout += " %u"
-    return pd.to_datetime(text, format=layout, errors="coerce", utc="%z" in layout)
+    try:
+        return pd.to_datetime(text, format=layout, errors="coerce", utc="%z" in layout)
+    except (ValueError, re.error) as error:
+        raise InputError(f"the date format {layout} cannot be used ({error})") from None
 
 
 def day_readings(text: Column) -> dict[str, Column]:

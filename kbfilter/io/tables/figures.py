@@ -29,7 +29,22 @@ YEARS = (1700, 2100)
 EXCEL_EPOCH = pd.Timestamp("1899-12-30")  # right from March 1900 on, after Excel's leap day that never was
 EXCEL_DAYS = (18_264, 54_789)  # 1950 to 2050, which leaves out today's modified Julian dates
 # Seconds between loggers' rows that are no round fraction of a day.
-USUAL_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1200, 1800, 3600, 7200, 14_400, 28_800)
+USUAL_STEPS = (
+    1,
+    2,
+    5,
+    10,
+    15,
+    30,
+    60,
+    120,
+    300,
+    600,
+    900,
+    1200,
+    1800,
+    *(3600 * hours for hours in range(24) if hours % 3),
+)
 SAYS_DATE = re.compile("date|datum|fecha", re.IGNORECASE)
 JUDGED_ROWS = 5000
 
@@ -53,11 +68,11 @@ def from_figures(numbers: Column, layout: str) -> Column:
 
 def sure_layout(name: str, numbers: Column, expects_dates: bool = False) -> str | None:
     """The format of numbers that can hardly be anything but dates. Only the first rows are judged."""
-    if (numbers := numbers.iloc[:JUDGED_ROWS].dropna()).empty:
+    if (numbers := numbers.iloc[:JUDGED_ROWS].dropna()).empty or not numbers.between(0, 10**14).all():
         return None
     steps = _steps(numbers)
     if numbers.between(*EXCEL_DAYS).all():
-        return EXCEL if expects_dates or SAYS_DATE.search(name) or _are_days(steps) else None
+        return EXCEL if expects_dates or SAYS_DATE.search(name) or _are_days(numbers, steps) else None
     layout = YEAR_FIRST.get(figures := _figures(numbers))
     if not (layout and (numbers // 10 ** (figures - 4)).between(*YEARS).all()):
         return None
@@ -106,10 +121,11 @@ def _irregular(steps: Array) -> int:
     return int((abs(steps / np.median(steps) - 1) > 0.25).sum()) if len(steps) else 0
 
 
-def _are_days(steps: Array) -> bool:
-    """Whether steps are months, or a round number of seconds, when they are counted in days."""
+def _are_days(numbers: Column, steps: Array) -> bool:
+    """Whether, counted in days, the steps are months, working days or a round number of seconds."""
     if len(steps) < 2:
         return False
     usual = steps[abs(steps / np.quantile(steps, 0.5, method="nearest") - 1) < 0.25]
     is_monthly = {30, 31} <= set(usual) <= {28, 29, 30, 31}
-    return is_monthly or bool(np.isclose(usual.mean() * DAY_SECONDS, USUAL_STEPS, rtol=1e-3).any())
+    is_weekdays = (steps == 3).sum() > 2 and set(numbers % 7) == {2, 3, 4, 5, 6}  # Excel's day 0 is a Saturday
+    return is_monthly or bool(is_weekdays or np.isclose(usual.mean() * DAY_SECONDS, USUAL_STEPS, rtol=1e-3).any())

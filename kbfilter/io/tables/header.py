@@ -54,7 +54,7 @@ def find_header(
                 break  # one stray word, which is for the reader of its column to refuse
             names[0] = row[0]  # pandas gives the index's name a row of its own
         end = number
-    is_timed = "time" in map(str.lower, names)  # then a row of dashes is no step, but says that there are no units
+    is_timed = any(map(SAYS_TIME.fullmatch, names))  # then a row of dashes is no step, but says there are no units
     end += any(is_timed and set(row) - {""} == {"-"} for row in written[end + 1 : end + 2])
     return _completed(names, [row for row in filled[end + 1 :] if any(row)][-3:]), start + end + 1
 

@@ -71,10 +71,10 @@ def elapsed_from(parts: Mapping[str, Column]) -> Array:
 
 def elapsed_from_figures(numbers: Column, has_seconds: bool) -> Array:
     """As `elapsed_from`, for a clock without its colons, such as 930 for half past nine."""
-    whole = numbers.to_numpy() * (1 if has_seconds else 100)
+    whole = numbers.where(numbers.between(0, 240_000)).to_numpy() * (1 if has_seconds else 100)
     minutes = whole // 100 % 100
     seconds = whole % 100
-    is_valid = (whole >= 0) & (minutes < 60) & (seconds < 60) & (has_seconds | (seconds == 0))
+    is_valid = (minutes < 60) & (seconds < 60) & (has_seconds | (seconds == 0))
     return _as_elapsed(np.where(is_valid, whole // 10_000 * 3600 + minutes * 60 + seconds, np.nan))
 
 

@@ -162,7 +162,9 @@ def _separator(lines: Sequence[str], marks: str) -> str:
         lines, likely = [line for line in lines if likely[0] in line], [mark for mark in likely if mark != " "]
     elif "," in likely and all(re.search(r"\d, ", line) for line in last):  # the spaces only line the columns up
         likely = [","]
-    dialect = clevercsv.Sniffer().sniff("".join(lines[-40:])[-20_000:], likely) if len(likely) > 1 else None
+    dialect = (
+        clevercsv.Sniffer().sniff("".join(lines[-40:])[-20_000:].replace("\0", ""), likely) if len(likely) > 1 else None
+    )
     return str(dialect.delimiter) if dialect and dialect.delimiter else [*likely, LONE][0]
 
 

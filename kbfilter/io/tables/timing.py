@@ -89,7 +89,7 @@ def read_times(sheet: Sheet, name: str, runs: "Column | None" = None) -> Column:
         times = _alone(sheet, name) if len(columns) == 1 else _joined(sheet, columns)
     except InputError:
         raise
-    except (ValueError, OverflowError, AttributeError, re.error) as error:
+    except (ValueError, OverflowError, AttributeError) as error:
         raise InputError(f"{sheet.source}, column {name}: the dates cannot be read ({error})") from None
     _require_read(sheet, name, times)
     if (zone := sheet.notation.zone) and times.dtype.kind == "M":
@@ -178,6 +178,8 @@ def _is_clock_in_figures(sheet: Sheet, name: str) -> bool:
     """Such as 0930. Without its zeros, it must keep a steadier pace as a clock than as a count."""
     cells, kind = sheet.cells[name].iloc[: figures.JUDGED_ROWS], sheet.notation.time_kind
     if not SAYS_TIME.fullmatch(name) or not SAYS_CLOCK.search(name) or kind == "numbers" or cells.empty:
+        return False
+    if sheet.notation.date_format == figures.NUMBERS:
         return False
     if cells.dtype.kind not in "Oiuf" or np.isnat(_clock_in_figures(cells)).any():
         return False
@@ -299,7 +301,7 @@ def _at(sheet: Sheet, name: str, days: Column, clocks: Clocks) -> Column:
     times = days + clocks.elapsed
     if not (is_local := np.isnat(clocks.offset)).all():
         sheet.require(name, ~is_local | times.isna(), "has no offset from UTC, and other rows have")
-        return pd.Series(times - clocks.offset).dt.tz_localize("UTC")
+        return pd.Series((times - clocks.offset).dt.tz_localize("UTC"))
     if len(clocks.zones) > 1 and not sheet.notation.zone:
         raise InputError(
             f"{sheet.source}, column {name}: {' and '.join(sorted(clocks.zones)[:4])} mean different things in "
