@@ -1,13 +1,18 @@
 """The one way in which loops are compiled."""
 
+import hashlib
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,19 +27,43 @@ def compiled(function: Function) -> Function:
 
     Numba keeps it beside the source, or else in the user's cache folder. Where it can write to neither, each process
     compiles for itself: code loaded from a folder that others can write to would not be safe to run.
-    The cache watches only a function's own file. After editing one that other files call, touch those too.
+    After any change to the package's source, every function compiles again.
     """
     options: dict[str, Any] = {"nogil": True, "fastmath": _FAST, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return cast(Function, numba.njit(function, cache=True, **options))
-    except RuntimeError:
-        return cast(Function, numba.njit(function, **options))
+    dispatcher: Any = numba.njit(function, **options)
+    with suppress(RuntimeError):  # there is no folder to write to
+        dispatcher._cache = _PackageCache(function)  # as `cache=True` does, which has no way to name a class
+    return cast(Function, dispatcher)
 
 
 def plain(values: ArrayLike, dtype: DTypeLike = np.float64) -> NDArray[Any]:
     """`values` as a contiguous and writable array, since any other kind would be a new type to compile for."""
     array = np.ascontiguousarray(values, dtype)
     return array if array.flags.writeable else array.copy()
+
+
+@cache
+def _source_digest() -> bytes:
+    """Of every module of the package."""
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        if path.stem.isidentifier():  # an editor's lock file is no module, and may be a link to nowhere
+            digest.update(path.read_bytes())
+    return digest.digest()
+
+
+class _PackageCache(FunctionCache):
+    """Numba's cache of one function, stamped with the whole package's source.
+
+    Numba's own stamp is of the function's file alone. But compiled code holds copies of the functions and constants
+    that it takes from other files, and those would outlive an upgrade.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)  # type: ignore[no-untyped-call]
+        stamp = (self._impl.locator.get_source_stamp(), _source_digest())
+        self._cache_file = IndexDataCacheFile(self.cache_path, self._impl.filename_base, stamp)  # type: ignore[no-untyped-call]
 
 
 class _Notice(event.Listener):

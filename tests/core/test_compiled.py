@@ -1,10 +1,12 @@
 import os
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+from kbfilter.core import compiled
 from kbfilter.core.arrays import _whiten, whiten
 
 LOOP = """
@@ -19,6 +21,26 @@ def doubled(x):
 
 print(doubled(2), doubled(2.0))
 """
+CALLER = """
+from package.core.compiled import compiled
+from package.constants import FACTOR
+
+@compiled
+def scaled(x):
+    return FACTOR * x
+"""
+# A user's own function keeps Numba's stamp, so it is loaded from the cache whatever becomes of the package.
+MAIN = """
+import numba
+from package.caller import scaled
+
+@numba.njit(cache=True)
+def own():
+    return 0
+
+own()
+print(scaled(1), len(scaled.stats.cache_hits), len(own.stats.cache_hits))
+"""
 
 
 def run(script, stderr=subprocess.PIPE, **environment):
@@ -32,6 +54,29 @@ def script(tmp_path):
     path = tmp_path / "loop.py"
     path.write_text(LOOP)
     return path
+
+
+@pytest.fixture
+def main(tmp_path):
+    """A script beside a small package that has our `compiled`. It prints a result, and two counts of cache hits."""
+    package = tmp_path / "package"
+    (package / "core").mkdir(parents=True)
+    shutil.copy(compiled.__file__, package / "core")
+    (package / "caller.py").write_text(CALLER)
+    (package / "constants.py").write_text("FACTOR = 2")
+    (tmp_path / "main.py").write_text(MAIN)
+    return tmp_path / "main.py"
+
+
+def upgrade(main):
+    (main.parent / "package" / "constants.py").write_text("FACTOR = 30")
+
+
+def test_a_change_to_another_module_compiles_our_functions_again_and_no_others(main):
+    assert run(main).stdout == "2 0 0\n"
+    assert run(main).stdout == "2 1 1\n"
+    upgrade(main)
+    assert run(main).stdout == "30 0 1\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the user's cache folder is moved through XDG_CACHE_HOME")
