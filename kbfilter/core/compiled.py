@@ -1,6 +1,7 @@
 """The one way in which loops are compiled."""
 
 import hashlib
+import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -53,6 +54,34 @@ def _source_digest() -> bytes:
     return digest.digest()
 
 
+class _CheckedFiles(IndexDataCacheFile):
+    """One function's index and machine code on disk. Whatever cannot be written, read or trusted is compiled again.
+
+    Numba writes the index before the code, and reuses file names. So after a failed write, a fresh index can point to
+    stale code. Each file of code therefore holds its own key, and a checksum that covers the stamp.
+    """
+
+    def save(self, key: Any, data: Any) -> None:
+        code = self._dump(data)  # type: ignore[no-untyped-call]
+        super().save(key, (key, self._checksum(code), code))  # type: ignore[no-untyped-call]
+
+    def load(self, key: Any) -> Any:
+        with suppress(Exception):  # a damaged pickle can raise anything
+            saved_key, checksum, code = super().load(key)  # type: ignore[no-untyped-call]
+            if saved_key == key and checksum == self._checksum(code):
+                return pickle.loads(code)
+        return None
+
+    def _load_index(self) -> Any:
+        """A damaged index counts as empty, so that the next `save` replaces it."""
+        with suppress(Exception):
+            return super()._load_index()  # type: ignore[no-untyped-call]
+        return {}
+
+    def _checksum(self, code: bytes) -> bytes:
+        return hashlib.sha256(repr((self._version, self._source_stamp)).encode() + code).digest()
+
+
 class _PackageCache(FunctionCache):
     """Numba's cache of one function, stamped with the whole package's source.
 
@@ -63,7 +92,11 @@ class _PackageCache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)  # type: ignore[no-untyped-call]
         stamp = (self._impl.locator.get_source_stamp(), _source_digest())
-        self._cache_file = IndexDataCacheFile(self.cache_path, self._impl.filename_base, stamp)  # type: ignore[no-untyped-call]
+        self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)  # type: ignore[no-untyped-call]
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with suppress(OSError):  # a full disk only costs the next process some time
+            super().save_overload(signature, result)  # type: ignore[no-untyped-call]
 
 
 class _Notice(event.Listener):

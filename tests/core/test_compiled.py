@@ -79,6 +79,39 @@ def test_a_change_to_another_module_compiles_our_functions_again_and_no_others(m
     assert run(main).stdout == "30 0 1\n"
 
 
+def flipped(contents):
+    """With a changed byte in the machine code, where the pickle around it stays valid."""
+    at = len(contents) // 4
+    return contents[:at] + bytes([contents[at] ^ 255]) + contents[at + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage"),
+    [("nbi", lambda contents: b""), ("nbc", lambda contents: contents[:100]), ("nbc", flipped)],
+    ids=["empty index", "cut code", "changed code"],
+)
+def test_a_damaged_cache_file_is_replaced(main, suffix, damage):
+    run(main)
+    (path,) = main.parent.rglob(f"caller.*.{suffix}")
+    path.write_bytes(damage(path.read_bytes()))
+    assert run(main).stdout == "2 0 1\n"
+    assert run(main).stdout == "2 1 1\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on the size of a file")
+def test_a_full_disk_is_not_fatal_and_does_not_revive_stale_code(main):
+    run(main)
+    upgrade(main)
+    (index,) = main.parent.rglob("caller.*.nbi")
+    before = index.read_bytes()
+    room = len(before) + 100  # for the index, but not for the code
+    limited = main.with_name("limited.py")
+    limited.write_text(f"import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))\nimport main")
+    assert run(limited, PYTHONDONTWRITEBYTECODE="1").stdout.startswith("30 0")
+    assert index.read_bytes() != before
+    assert run(main).stdout.startswith("30 0")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the user's cache folder is moved through XDG_CACHE_HOME")
 def test_code_compiles_quietly_with_nowhere_to_keep_it(script):
     blocked = script.with_name("__pycache__")
