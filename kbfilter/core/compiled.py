@@ -14,6 +14,7 @@ import numba
 import numpy as np
 from numba.core import event
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.registry import CPUDispatcher
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,6 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 PATIENCE = 1.0  # seconds of compiling that pass without a word
 # Sums may be reordered, which lets them use vector instructions. NaN and infinity keep their meaning.
 _FAST = {"reassoc", "contract", "arcp", "nsz", "afn"}
+_NO_TUPLES = (None, bool, int, float, NDArray[Any])
 
 
 def compiled(function: Function) -> Function:
@@ -32,6 +34,9 @@ def compiled(function: Function) -> Function:
     """
     options: dict[str, Any] = {"nogil": True, "fastmath": _FAST, "error_model": "numpy", "no_cfunc_wrapper": True}
     dispatcher: Any = numba.njit(function, **options)
+    # The guard takes half a microsecond a call, so it is left off where the result is plainly no tuple.
+    if isinstance(dispatcher, CPUDispatcher) and function.__annotations__.get("return", tuple) not in _NO_TUPLES:
+        dispatcher.__class__ = _Interruptible
     with suppress(RuntimeError):  # there is no folder to write to
         dispatcher._cache = _PackageCache(function)  # as `cache=True` does, which has no way to name a class
     return cast(Function, dispatcher)
@@ -52,6 +57,25 @@ def _source_digest() -> bytes:
         if path.stem.isidentifier():  # an editor's lock file is no module, and may be a link to nowhere
             digest.update(path.read_bytes())
     return digest.digest()
+
+
+class _Interruptible(CPUDispatcher):
+    """Lets Ctrl-C out as itself. Calls from other compiled functions do not pass through here.
+
+    Python handles a signal that came during the call while Numba is wrapping the resulting arrays. Numba goes on to a
+    tuple's other items without looking, and Python then reports the pending exception as a `SystemError`.
+    """
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return CPUDispatcher.__call__(self, *arguments, **keywords)
+        except SystemError as error:
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__:
+                cause = cause.__cause__
+            if isinstance(cause, SystemError):
+                raise
+            raise cause from None
 
 
 class _CheckedFiles(IndexDataCacheFile):

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -139,3 +140,23 @@ def test_any_kind_of_array_shares_one_compilation():
     for kind in (covariance.T, covariance.astype(np.float32), np.broadcast_to(covariance, (1, 2, 2))):
         np.testing.assert_allclose(whiten(kind).squeeze(), np.linalg.inv(np.linalg.cholesky(covariance)))
     assert len(_whiten.signatures) == 1
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that sends signals")
+def test_an_interrupt_during_a_call_comes_out_as_itself():
+    @compiled.compiled
+    def ends(count: int) -> tuple[np.ndarray, np.ndarray]:
+        values = np.ones(2)
+        for _ in range(count):
+            values[0] = np.cos(values[0])
+        return values[:1], values[1:]
+
+    ends(1)
+    earlier = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.005)
+            while True:
+                ends(1_000_000)
+    finally:
+        signal.signal(signal.SIGVTALRM, earlier)
