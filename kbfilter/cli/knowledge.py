@@ -14,7 +14,7 @@ from kbfilter.core.errors import InputError
 from kbfilter.data.fitted import Fitted
 from kbfilter.io.tables.sheet import Sheet
 from kbfilter.io.tables.tags import rows_of
-from kbfilter.io.tables.timing import read_times
+from kbfilter.io.tables.times import read_times
 from kbfilter.posterior.eager import Posterior
 
 

@@ -16,6 +16,7 @@ from kbfilter.io.tables import timing
 from kbfilter.io.tables.cells import CLOCK, DATE, NUMBER, share
 from kbfilter.io.tables.sheet import Sheet
 from kbfilter.io.tables.tags import by_clock
+from kbfilter.io.tables.times import read_times
 
 FRACTION = re.compile(r".*\d[.,]\d{3,}.*")
 
@@ -108,7 +109,7 @@ def date_column(sheet: Sheet, sequence: str | None) -> str | None:
     if (name := timing.find_time(sheet, sequence)) is None:
         return None
     runs = sheet.labels(sequence) if sequence in sheet.names and sequence else None
-    return None if is_coarse(timing.read_times(sheet, name, runs), runs) else name
+    return None if is_coarse(read_times(sheet, name, runs), runs) else name
 
 
 def could_be(role: str, sheet: Sheet, name: str) -> bool:
@@ -135,7 +136,7 @@ def split(
     if time is None:
         sheet.require_no_gaps()
     labels = None if sequence is None else sheet.labels(sequence)
-    times = None if time is None else timing.read_times(sheet, time, labels)
+    times = None if time is None else read_times(sheet, time, labels)
     values = {
         role: {
             ours: (sheet.text(theirs) if "states" in role and ours in texts else sheet.numbers(theirs)).to_numpy()

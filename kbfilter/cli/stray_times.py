@@ -58,7 +58,8 @@ def _strays(sheet: Sheet, names: Collection[str], sequence: str | None) -> Itera
     for name in names:
         cells = sheet.cells[name]
         is_timely = SAYS_TIME.fullmatch(name) or timing.holds_dates(sheet, name)
-        is_steady, sign = False, ""
+        is_steady = False
+        sign = ""
         if share(cells, NUMBER) > 0.5 and cells.dtype.kind != "b":
             text = cells if cells.dtype.kind in "iuf" else cells.astype(str).str.replace(",", ".")
             steps = pd.to_numeric(text, errors="coerce").astype(float).groupby(runs).diff().dropna()

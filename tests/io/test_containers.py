@@ -16,7 +16,8 @@ from kbfilter.core.limits import LIMITS
 
 TEXT = b"time,level\n0,1.5\n1,2.5\n"
 COLUMNS = {"time": [0, 1], "level": [1.5, 2.5]}
-TIME, GYRO = np.arange(4) / 2, np.arange(8.0).reshape(4, 2)
+TIME = np.arange(4) / 2
+GYRO = np.arange(8.0).reshape(4, 2)
 SPREAD = {"time": list(TIME), "gyro_0": [0, 2, 4, 6], "gyro_1": [1, 3, 5, 7]}
 
 

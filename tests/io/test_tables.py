@@ -264,6 +264,12 @@ def test_spaces_between_columns_and_within_stamps(tmp_path):
     assert list(table["time"].dt.hour) == [23, 1] and list(table["y"]) == [1.5, 2.5]
 
 
+@pytest.mark.parametrize("label", ["extra", "lap: 2", "#2"])
+def test_a_last_run_with_an_odd_label_is_no_note(tmp_path, label):
+    table = read(tmp_path, "sequence,y\n" + "1,0.5\n" * 9 + "\n" + f"{label},1.5\n" * 3)
+    assert list(table["sequence"]) == ["1"] * 9 + [label] * 3
+
+
 def test_the_headers_line_can_be_given(tmp_path):
     content = "5;6\n" * 500 + "400,500\nnm,nm\n1,2\n3,4\n"
     assert read(tmp_path, content, header=501).to_dict("list") == {"400": [1, 3], "500": [2, 4]}

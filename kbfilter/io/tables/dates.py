@@ -70,7 +70,8 @@ def days_and_clocks(text: Column) -> tuple[Column, Column]:
     """Each cell's two parts. A day alone has an empty clock, and what is not a date is all day."""
     if text.iloc[:1].str.match(YEAR_LAST).any():
         text = text.str.replace(YEAR_LAST, r"\1 \3 \2", regex=True)
-    days, clocks = [], []
+    days = []
+    clocks = []
     lead = day = "\n"  # the last date's text before its clock, which the next most often shares
     for cell in text.fillna("").tolist():
         if cell.startswith(lead):

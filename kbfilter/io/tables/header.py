@@ -111,7 +111,8 @@ def _headings(written: list[list[str]], filled: Sequence[Row], data: Sequence[Ro
     numeric = {k for row in data for k, cell in enumerate(row) if is_value(cell)}
     if numeric and not any(row[0] for row in data):
         numeric.add(0)  # a word where the data has nothing is the name of a setting
-    least, width = min((sum(map(is_value, row)) for row in data), default=1), min(map(width_of, data), default=1)
+    least = min((sum(map(is_value, row)) for row in data), default=1)
+    width = min(map(width_of, data), default=1)
     above: dict[int, Row] = {}  # every row with a word
     block: list[int] = []
     for number, row in enumerate(filled):
@@ -139,7 +140,8 @@ def _likeness(row: Row, size: int) -> float:
 def _joined(rows: Sequence[Row]) -> list[str]:
     """Several rows of names as one. A name in an upper row also stands over the empty cells to its right."""
     size = max(map(len, rows))
-    names, spanning = [], [""] * (len(rows) - 1)
+    names = []
+    spanning = [""] * (len(rows) - 1)
     for *upper, lowest in zip(*([*row, *[""] * (size - len(row))] for row in rows), strict=True):
         spanning = [cell or left for cell, left in zip(upper, spanning, strict=True)]
         words = list(dict.fromkeys(filter(None, [*spanning, lowest] if lowest else upper)))
@@ -152,7 +154,8 @@ def _joined(rows: Sequence[Row]) -> list[str]:
 
 def _completed(names: Sequence[str], data: Sequence[Row]) -> list[str]:
     """With names for the unnamed columns that hold times, or numbers under a name that spans them."""
-    names, spanning = list(names), 0
+    names = list(names)
+    spanning = 0
     if data and all(width_of(row) == len(names) + 1 for row in data):  # a space may have split the stamps in two
         pairs = enumerate(pairwise(data[0]))
         if split := [k for k, (day, clock) in pairs if DATE.fullmatch(day) and ":" in clock and CLOCK.fullmatch(clock)]:

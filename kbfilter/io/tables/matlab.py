@@ -24,7 +24,8 @@ TOO_LARGE = 3  # an exit status
 def unpacked_size(content: bytes) -> int:
     """Each compressed variable starts by giving its own size."""
     tag = "<II" if content[HEADER_BYTES - 2 : HEADER_BYTES] == b"IM" else ">II"
-    place, total = HEADER_BYTES, 0
+    place = HEADER_BYTES
+    total = 0
     while place + TAG_BYTES <= len(content):
         kind, size = struct.unpack_from(tag, content, place)
         place += TAG_BYTES

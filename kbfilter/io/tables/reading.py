@@ -10,7 +10,7 @@ import pandas as pd
 
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
-from kbfilter.data.columns import ANY, find_name
+from kbfilter.data.columns import ANY
 from kbfilter.data.sequences import TIME_ATTRS, is_coarse
 from kbfilter.io import conventions, files
 from kbfilter.io.tables import arrays, packing, timing
@@ -19,6 +19,7 @@ from kbfilter.io.tables.records import read_records
 from kbfilter.io.tables.sheet import Notation, Sheet
 from kbfilter.io.tables.tags import widened
 from kbfilter.io.tables.text import read_text
+from kbfilter.io.tables.times import read_times
 from kbfilter.io.tables.workbook import read_workbook
 
 NETCDF = (".nc", ".nc4", ".cdf", ".zarr")
@@ -47,12 +48,10 @@ def read_table(
     words = tuple((name, word) for name, own in by_name.items() for word in pd.Series(own, dtype=object))
     if not all(isinstance(word, str) for _, word in words):
         raise InputError("missing takes words here; give numbers to KernelBayesFilter(missing=...)")
-    sheet = open_sheet(
-        path, Notation(decimal, date_format, zone=zone, header=header_rows(header), missing=words, long=long)
-    )
-    time, sequence = (
-        None if (k := find_name(role, sheet.names)) is None else sheet.names[k] for role in ("time", "sequence")
-    )
+    notation = Notation(decimal, date_format, zone=zone, header=header_rows(header), missing=words, long=long)
+    sheet = open_sheet(path, notation)
+    time = sheet.named("time")
+    sequence = sheet.named("sequence")
     labels = sheet.labels(sequence) if sequence else None
     if not (dated := time or timing.find_time(sheet, sequence)):
         sheet.require_no_gaps()
@@ -60,7 +59,7 @@ def read_table(
     if sequence and labels is not None:
         columns[sequence] = labels
     if dated:
-        times = timing.read_times(sheet, dated, labels)
+        times = read_times(sheet, dated, labels)
         if time or timing.holds_dates(sheet, dated):
             columns[dated] = times
         elif not is_coarse(times, labels):  # a year or a clock keeps its own column
@@ -98,7 +97,7 @@ def open_sheet(path: files.PathLike, notation: Notation) -> Sheet:
 def _finished(sheet: Sheet) -> Sheet:
     """With one column for each quantity, and its declared codes emptied."""
     long = sheet.notation.long
-    if long and not (sheet.notation.may_be_wide and any(find_name(name, sheet.names) is None for name in long)):
+    if long and not (sheet.notation.may_be_wide and None in map(sheet.named, long)):
         sheet = widened(sheet, *long)
     return sheet.without_codes()
 

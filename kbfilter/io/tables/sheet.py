@@ -13,10 +13,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from kbfilter.core.errors import InputError
-from kbfilter.data.columns import spelling_free
+from kbfilter.data.columns import find_name, spelling_free
 from kbfilter.data.zones import require_zone
 from kbfilter.io.tables import cells as spelling
 from kbfilter.io.tables.cells import GROUPED, NOTHING, UNCALCULATED, Column, is_value, share, text_of
+from kbfilter.io.tables.figures import NUMBERS
 
 NUMERIC = (int, float, np.number)
 OTHER_LINE = "; if the names are on another line, give it (--header)"
@@ -44,6 +45,11 @@ class Notation:
             require_zone(self.zone)
         if self.long is not None and (isinstance(self.long, str) or len(set(self.long)) != 2):
             raise InputError("--long takes two columns: that of the names, and that of the values")
+
+    @property
+    def has_plain_numbers(self) -> bool:
+        """Whether times such as 202312 are known to be no dates."""
+        return NUMBERS in (self.time_kind, self.date_format)
 
     @property
     def nothing(self) -> frozenset[str]:
@@ -85,6 +91,10 @@ class Sheet:
     @property
     def names(self) -> list[str]:
         return list(self.cells.columns)
+
+    def named(self, name: str) -> str | None:
+        """The column of that name, in any spelling."""
+        return None if (k := find_name(name, self.names)) is None else self.names[k]
 
     def without_codes(self) -> "Sheet":
         """With the words that the user has declared missing made empty."""

@@ -8,9 +8,10 @@ import pandas as pd
 
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
-from kbfilter.data.columns import find_name, some_of
+from kbfilter.data.columns import some_of
 from kbfilter.io.tables.sheet import Sheet, is_named
-from kbfilter.io.tables.timing import find_time, read_times
+from kbfilter.io.tables.times import read_times
+from kbfilter.io.tables.timing import find_time
 
 
 def widened(sheet: Sheet, tag: str, value: str) -> Sheet:
@@ -68,6 +69,6 @@ def by_clock(sheet: Sheet, used: Collection[str]) -> list[Sheet]:
 
 
 def _column(sheet: Sheet, name: str) -> str:
-    if (position := find_name(name, sheet.names)) is None:
+    if (found := sheet.named(name)) is None:
         raise InputError(f"{sheet.source} has no column {name!r} for --long; it has {some_of(sheet.names)}")
-    return sheet.names[position]
+    return found

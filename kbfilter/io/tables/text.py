@@ -120,7 +120,8 @@ class TextReader:
         # Python looks only at the few lines that may be something else.
         is_doubtful = np.isin(codes[starts[:-1]], list(b' \t#%/"\n')).any()
         doubtful = [found.start() for found in MAYBE_NO_ROW.finditer(b"\n" + body)] if is_doubtful else []
-        pieces, copied = [], 0
+        pieces = []
+        copied = 0
         for k in starts.searchsorted(doubtful).tolist():
             line = body[starts[k] : starts[k + 1]].decode()
             is_row[k] = not COMMENT.match(line) and bool(line.strip(" \n") or len(self.names) == 1)
@@ -159,7 +160,8 @@ def _separator(lines: Sequence[str], marks: str) -> str:
     }
     likely = [m for m in marks if 2 * beside[m] > len(last)] or [m for m in marks.strip(" ") if m in "".join(last)]
     if likely and likely[0] not in ", ":  # then titles without it, and the spaces in dates, would only mislead
-        lines, likely = [line for line in lines if likely[0] in line], [mark for mark in likely if mark != " "]
+        lines = [line for line in lines if likely[0] in line]
+        likely = [mark for mark in likely if mark != " "]
     elif "," in likely and all(re.search(r"\d, ", line) for line in last):  # the spaces only line the columns up
         likely = [","]
     dialect = (

@@ -51,7 +51,8 @@ def _values(page: Any, content: bytes) -> list[list[Any]]:
 
     page.reset_dimensions()  # some programs write wrong ones
     rows: list[list[Any]] = []
-    doubtful, width = [], 0
+    doubtful = []
+    width = 0
     for number, row in enumerate(page.rows):
         rows.append([None if cell.value == "" else cell.value for cell in row])
         # A formula whose result is empty text has another type.
