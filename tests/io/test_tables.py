@@ -76,6 +76,7 @@ def test_ambiguity_is_named_and_can_be_settled(tmp_path):
         (CLEAN.replace("2026-03-13", "soon"), "line 3, column time"),
         ("a,b\n1,2\n,\n3,4\n", "line 3 is empty and there is no time column"),
         ("sequence,y\nwalk,1\nWALK,2\n", "line 3, column sequence: 'WALK' looks like 'walk'"),
+        ("sequence,y\nwalk,1\nwalk\0,2\n", "line 3, column sequence: .* looks like 'walk'"),
         ("1,2\n3,4\n", "no header"),
         ("", "is empty"),
     ],

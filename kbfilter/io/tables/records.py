@@ -8,12 +8,12 @@ import pandas as pd
 
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
-from kbfilter.io.tables.text import lines_of
+from kbfilter.io.tables.text import as_utf8
 
 
 def read_records(content: bytes, source: str) -> pd.DataFrame:
     """Indexed by line, or by place in the list. pandas' own reader names no line, and rounds long integers."""
-    text = lines_of(content, source).read()
+    text = as_utf8(content, source).decode()
     if text.lstrip().startswith("["):
         records = dict(enumerate(_parsed(text, 1, source), 1))
     else:

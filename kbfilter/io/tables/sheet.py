@@ -138,7 +138,7 @@ class Sheet:
         self.require(name, (labels != "")[codes], "is empty, and every row needs a label here")
         spellings: dict[str, Any] = {}
         for label in labels:
-            if (first := spellings.setdefault(spelling_free(label).rstrip("."), label)) != label:
+            if (first := spellings.setdefault(spelling_free(label).rstrip(".\ufffd"), label)) != label:
                 fault = f"looks like {first!r}; spell one run alike, or name two apart"
                 self.require(name, (labels != label)[codes], fault)
         is_whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in labels)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -43,15 +44,18 @@ def encoding_of(content: bytes, source: str) -> str:
     return "utf_8_sig" if any("utf_8" in match.could_be_from_charset for match in found) else best.encoding
 
 
-def lines_of(content: bytes, source: str) -> io.TextIOWrapper:
-    return io.TextIOWrapper(io.BytesIO(content), encoding_of(content, source))
+def as_utf8(content: bytes, source: str) -> bytes:
+    """With plain line feeds. Most files are so already, and copying a large one takes as long as parsing it."""
+    encoding = encoding_of(content, source)
+    content = content.removeprefix(BOM_UTF8) if encoding == "utf_8_sig" else content.decode(encoding).encode()
+    return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in content else content
 
 
 def read_text(content: bytes, source: str, notation: Notation) -> Sheet:
-    lines = lines_of(content, source)
-    sample = list(islice(lines, SAMPLE_LINES + (notation.header.stop if notation.header else 0)))
-    reader = TextReader.of(sample, source, notation)
-    body = ("".join(sample[reader.skipped :]) + lines.read()).encode()
+    content = as_utf8(content, source)
+    sample = list(islice(io.BytesIO(content), SAMPLE_LINES + (notation.header.stop if notation.header else 0)))
+    reader = TextReader.of([line.decode() for line in sample], source, notation)
+    body = content[sum(map(len, sample[: reader.skipped])) :]
     last = body[-TAIL_BYTES:].splitlines(keepends=True)[int(len(body) > TAIL_BYTES) :][-SAMPLE_LINES:]
     count = count_rows([_cells(line.decode(), reader.separator) for line in last], notation.nothing)
     return reader.read(body[: len(body) - sum(map(len, last[count:]))], reader.skipped + 1)
