@@ -1,4 +1,4 @@
-"""The one error that the library raises for bad input."""
+"""The one kind of error that the library raises for bad input."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class OneClassError(InputError):
     """The training states are discrete and never change. Cross-validation goes on without such a fold."""
+
+
+class NotFittedError(InputError, AttributeError):
+    """As in scikit-learn, so that `hasattr` tells whether a model is fitted."""
