@@ -45,7 +45,7 @@ def standard_error(values: Array, about: float | None = None, stretches: int = S
 
 
 def episodes(errors: Array) -> float:
-    """How many independent rows the `errors` (row, coordinate), in time order, are worth (the method of batch means)."""
+    """How many independent rows the `errors` (row, coordinate), in time order, are worth, by batch means."""
     stretches = min(STRETCHES, max(len(errors) // 8, 1))
     ratios = [standard_error(own, 0, stretches) ** 2 / (np.mean(own**2) + 1e-300) for own in errors.T]
     return float(1 / max(np.mean(ratios), 1 / len(errors)))

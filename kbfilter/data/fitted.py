@@ -16,13 +16,13 @@ from kbfilter.data.clock import Moment
 from kbfilter.data.schema import Schema
 from kbfilter.data.training import Usage
 from kbfilter.embeddings.belief import Belief, Rows
+from kbfilter.filters.baselines import KalmanDecoder
 from kbfilter.filters.ensemble import Ensemble, Progress
 from kbfilter.filters.known import Offsets
 from kbfilter.filters.protocol import Filter
 from kbfilter.filters.series.blend import follows_series
 from kbfilter.recovery.estimate import Estimate
 from kbfilter.recovery.series import lightened
-from kbfilter.selection.baselines import KalmanDecoder
 from kbfilter.selection.mixing import Candidate
 
 CHUNK = 1024  # rows

@@ -13,10 +13,10 @@ from kbfilter.data.schema import Schema
 from kbfilter.data.sequences import Run
 from kbfilter.data.simulated import with_simulated_readings
 from kbfilter.data.training import Declared, read_training
+from kbfilter.filters.baselines import KalmanDecoder
 from kbfilter.models.examples import Examples
 from kbfilter.models.given import GaussianModel, GivenMotion, GivenSensor, Likelihood, Simulator
 from kbfilter.models.sensor import SensorBank
-from kbfilter.selection.baselines import KalmanDecoder
 from kbfilter.selection.families.chain import ChainFamily
 from kbfilter.selection.families.decoder import DecoderFamily
 from kbfilter.selection.families.series import fit_series

@@ -49,8 +49,8 @@ class KernelBayesFilter:
     """Learns a filter from examples of true states beside observations.
 
     rule: "auto" mixes whatever scores best on held-out rows. "residual", "gaussian", "analogue", "joint", "chain" and
-        "decoder" are its families. "kbr", "iw" and "kalman" are the published rules, and a `PublishedRule` fixes their settings.
-        A subclass of `Family` is a filter of your own.
+        "decoder" are its families. "kbr", "iw" and "kalman" are the published rules, and a `PublishedRule` fixes their
+        settings. A subclass of `Family` is a filter of your own.
     transition, sensor: a `Simulator`, a `GaussianModel` or (sensor only) a `Likelihood`; learned if None.
     periodic, periodic_observations, periodic_controls: `{name or index: period}` for angles.
     bounds: `{name or index: (low, high)}` for states; None is open.

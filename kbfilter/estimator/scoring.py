@@ -12,17 +12,17 @@ from kbfilter.core.arrays import Array, evenly
 from kbfilter.core.errors import InputError, OneClassError
 from kbfilter.core.threads import one_thread
 from kbfilter.data.arguments import as_count
-from kbfilter.data.columns import Columns
+from kbfilter.data.columns import Columns, with_every_column
 from kbfilter.data.sequences import Run
 from kbfilter.data.stretches import with_worst_stretches
 from kbfilter.embeddings.belief import Rows
 from kbfilter.embeddings.mixture import chain
 from kbfilter.estimator.running import Runner
 from kbfilter.evaluation.report import METRICS, report
+from kbfilter.filters.baselines import training_marginal
 from kbfilter.filters.known import expected_readings, given_only
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.series import Series
-from kbfilter.selection.baselines import training_marginal
 
 PROBED = 10  # rows of a stretch whose readings are compared with the truth
 
@@ -84,6 +84,7 @@ def cross_validate(
         raise InputError(f"by must be 'run' or 'time', not {by!r}")
     if by == "run" and len(runs) < 2:
         raise InputError("cross-validating by run needs two or more runs; use by='time'")
+    runs = with_every_column(runs)
     splits = _by_run(runs, min(folds, len(runs))) if by == "run" else _by_time(runs, folds)
     reports = {}
     counts: list[float] = []

@@ -1,12 +1,13 @@
 """The one place that sets a mix's shares and widths, from signs that need no true states.
 
     log share_m = a_m − κ · tanh(2 · relative misfit_m) − γ · log(variance_m / its usual one) + constant
-    log width_m = ℓ_m + b · log(1 + 2 · the mix's excess misfit) + c · log(1 + disagreement)
+    log width_m = w_m + b · log(1 + 2 · the mix's excess misfit) + c · log(1 + disagreement)
 
 A member's *misfit* is the running average of the nats per channel by which its log likelihood falls short of what it
 scored on held-out rows. So shares follow the day (dynamic model averaging; Raftery, Kárný and Ettler 2010), and a hard
 day widens every density (adaptive inflation; Anderson 2007). A member whose own variance has grown, as in a gap, yields
-to the others, and one that has made more of later rows or of a known state gains. *Disagreement* is the variance between the members' means over that within them.
+to the others, and one that has made more of later rows or of a known state gains. *Disagreement* is the variance
+between the members' means over that within them.
 
 An average errs less than its members do, but their plain mixture is wider than any of them (Gneiting and Ranjan 2013).
 So each density is pulled some of the way to the common mean. Last, each is a scale mixture, which gives it heavy tails.
@@ -80,7 +81,7 @@ class MisfitScale:
 @dataclass(frozen=True)
 class Calibrator:
     shares: Array  # (member,) exp a
-    widths: Array  # (member,) exp ℓ
+    widths: Array  # (member,) exp w
     slopes: Array  # see `Slopes`
     pull: float  # from 0 to 1
     widening: Widening

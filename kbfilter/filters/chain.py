@@ -23,10 +23,9 @@ from kbfilter.embeddings.space import lift
 from kbfilter.filters.points.update import DensityUpdate, Evidence
 from kbfilter.filters.recursive import Latest, Reversible
 from kbfilter.models.examples import Examples
-from kbfilter.recovery.cloud import Gaussians
+from kbfilter.recovery.cloud import CLASS_BLUR, Gaussians
 from kbfilter.regression.ridge import FOLDS
 
-CLASS_BLUR = 0.01  # the spread of a class's component; a decoder's is the same, so the two compete on mass alone
 UNSEEN_MOVES = 0.5  # imagined moves out of each class, spread over all classes
 BORROWED_MOVES = 3.0  # moves that each setting of the controls borrows from all the others
 

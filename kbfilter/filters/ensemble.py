@@ -91,7 +91,9 @@ class Ensemble:
 
     def traced(self, progress: Progress, views: Sequence[Rows]) -> tuple[Sequence[Trace], Progress]:
         """Each member's trace of its view of the rows, and the progress with the members' new states."""
-        runs = [member.run(*own) for member, *own in zip(self.members, progress.states, views, strict=True)]
+        runs = [
+            member.run(state, view) for member, state, view in zip(self.members, progress.states, views, strict=True)
+        ]
         traces, states = zip(*runs, strict=True)
         return traces, replace(progress, states=states)
 

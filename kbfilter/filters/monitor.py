@@ -48,12 +48,8 @@ class Monitor:
 
     def towards(self, other: "Monitor", share: float) -> "Monitor":
         """So much of the way to the `other`."""
-        return Monitor(
-            *(
-                a + share * (b - a) if math.isfinite(a + b) else a
-                for a, b in zip(astuple(self), astuple(other), strict=True)
-            )
-        )
+        pairs = zip(astuple(self), astuple(other), strict=True)
+        return Monitor(*(own + share * (new - own) if math.isfinite(own + new) else own for own, new in pairs))
 
     def run(
         self, log_likelihood: Array, present: Array, alarm: float = 0.0, streak: float = 0.0, finds_itself: bool = False

@@ -1,5 +1,6 @@
 """Smoothed beliefs and whole paths from a mix. The calibrator treats them as it does filtered beliefs."""
 
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -66,7 +67,7 @@ def _can_smooth(ensemble: Ensemble) -> bool:
     return all(isinstance(member, Smoother) for member in ensemble.members)
 
 
-def _path_finders(ensemble: Ensemble) -> list[PathFinder[object]]:
+def _path_finders(ensemble: Ensemble) -> Sequence[PathFinder[object]]:
     members = [member for member in ensemble.members if isinstance(member, PathFinder)]
     if len(members) < len(ensemble.members) or (len(members) > 1 and not _can_smooth(ensemble)):
         raise InputError("this rule has no backward pass, so it cannot give whole paths")

@@ -18,6 +18,7 @@ from kbfilter.embeddings.space import TURN, Space, wrap
 from kbfilter.recovery.repair import repair
 
 FINEST = 1e-7  # single precision resolves no less
+CLASS_BLUR = 0.01  # the standard deviation of a component on a class, in every filter, so that they compete on mass
 GOLDEN = 0.6180339887
 COMPACT = 0.7  # radians either way, within which the mean of some angles is as good as their mean direction
 

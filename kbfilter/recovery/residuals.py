@@ -14,10 +14,9 @@ from kbfilter.embeddings.kernels import Kernel
 from kbfilter.embeddings.mixture import Mixture, chain
 from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import Space
-from kbfilter.recovery.cloud import Cloud, Gaussians, Points
+from kbfilter.recovery.cloud import CLASS_BLUR, Cloud, Gaussians, Points
 from kbfilter.recovery.estimate import MEMBER_COMPONENTS
 
-CLASS_BLUR = 0.01  # the standard deviation of a component that sits on a class
 BLUR = 0.05  # the least standard deviation of a component, in whitened errors
 SHAPE_WORTH = 3.0  # samples that an episode is worth to a shape, which varies within it as a mean does not
 LEVELS = 512  # at which quantiles are tabulated

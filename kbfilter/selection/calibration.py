@@ -84,8 +84,9 @@ def fit_calibrator(members: Sequence[Trial], shares: Array) -> Calibrator:
         optimism = OPTIMISM * trials.examples.space.size**0.75 / scoring.episodes + (ONE_EPISODE / rows) ** 2
         return replace(fitted, widths=fitted.widths * np.exp(min(optimism, MOST_OPTIMISM)))
     gains = scoring.log_densities(fitted) - scoring.log_densities(as_is)
-    is_clear = gains.mean() - standard_error(gains.clip(max=3)) > thresholds.WIDTH_PRICE
-    return fitted if is_clear else as_is
+    # Each fitted width or share flatters the score by about a nat in all (Akaike 1974). A disaster averted is no noise.
+    luck = len(WIDTHS) / scoring.episodes + standard_error(gains.clip(max=3))
+    return fitted if gains.mean() - luck > thresholds.WIDTH_PRICE else as_is
 
 
 def refit_calibrator(members: Sequence[Trial], calibrator: Calibrator) -> Calibrator:

@@ -30,7 +30,7 @@ MEMBER_PRICE = 0.01
 """On Markov data one member is nearly exact, so a second that gains less is fitting the held-out rows."""
 
 WIDTH_PRICE = 0.008
-"""The same for mixing in other widths, which also makes every density several times larger."""
+"""The same for calibrating its widths, which also makes every density several times larger."""
 
 ERROR_WEIGHT = 0.75
 """On other data, a mean whose squared error is 1% less is worth this many hundredths of a nat."""

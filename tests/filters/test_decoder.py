@@ -7,7 +7,6 @@ import pytest
 from scipy.signal import lfilter
 
 from kbfilter.embeddings.belief import Rows
-from kbfilter.embeddings.mixture import chain
 from kbfilter.embeddings.space import Space, wrap
 from kbfilter.filters.decoder.training import fit_decoder
 from kbfilter.io import objects

@@ -1,1 +1,1 @@
-"""Decoders: filters that regress the state on the readings so far, with no model of motion or sensor."""
+"""The decoder: a kernel Bayes filter on learned features of the history, with no model of motion or sensor."""

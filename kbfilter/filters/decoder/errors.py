@@ -39,14 +39,15 @@ class HiddenErrors:
         covariances = self._correlation * (self.deviations[:, None] * self.deviations[..., None])
         return np.zeros(self.extra.shape), covariances + self.extra[..., None] ** 2 * np.eye(len(self.usual))
 
-    def moments(self, beliefs: Sequence[Moments] | Iterator[Moments]) -> tuple[Array, Array]:
-        """The same under one belief about h for each row."""
-        means, covariances = self.stationary()
-        for row, belief in enumerate(beliefs):
-            loadings = self.loadings(row)
-            means[row] = loadings @ belief.mean
-            covariances[row] = loadings @ belief.covariance @ loadings.T
-        return means, covariances
+    def at(self, row: int, belief: Moments) -> tuple[Array, Array]:
+        """The mean and covariance of one row's error, under a `belief` about h."""
+        loadings = self.loadings(row)
+        return loadings @ belief.mean, loadings @ belief.covariance @ loadings.T
+
+    def moments(self, beliefs: Sequence[Moments]) -> tuple[Array, Array]:
+        """The same for every row."""
+        means, covariances = zip(*map(self.at, range(len(beliefs)), beliefs), strict=True)
+        return np.array(means), np.array(covariances)
 
     def filtered(self, before: Moments | None, prior: tuple[Array, Array, Array] | None) -> Iterator[Moments]:
         """The belief after each row. A `prior`, from `prior_as_readings`, is read at the first."""
@@ -58,27 +59,21 @@ class HiddenErrors:
             if prior is not None and not row:
                 for axis, value, noise in zip(*prior, strict=True):
                     update(belief.mean, belief.covariance, plain(axis @ self.loadings(0)), value, noise, work)
-            for j in () if self.known is None else np.flatnonzero(np.isfinite(self.known[row])):
-                assert self.known is not None
-                update(belief.mean, belief.covariance, self.loadings(row)[j], self.known[row, j], EXACT, work)
+            if self.known is not None:
+                for j in np.flatnonzero(np.isfinite(self.known[row])):
+                    update(belief.mean, belief.covariance, self.loadings(row)[j], self.known[row, j], EXACT, work)
             yield belief
 
     def smoothed(self, filtered: Sequence[Moments], lag: int | None) -> list[Moments]:
         """Given the known states of later rows too: all of them, or those in the next `lag` rows."""
         if self.known is None:
             return list(filtered)
-        beliefs, done = list(filtered), 0
+        beliefs = list(filtered)
         told = np.flatnonzero(np.isfinite(self.known).any(1)).tolist()
-        for last in told[::-1] if lag is not None else told[-1:]:
-            # Each row takes its belief from the latest known state that it may look at.
+        for last in told[-1:] if lag is None else told:  # a later known state overwrites the rows that may see it
             first = 0 if lag is None else max(last - lag, 0)
-            later = filtered[last]
-            for row in range(last - 1, first - 1, -1):
-                later = self._earlier(filtered[row], later, row + 1)
-                if not done or row < done:
-                    beliefs[row] = later
-            if not (done := first):
-                break
+            for row in range(last, first, -1):
+                beliefs[row - 1] = self._earlier(filtered[row - 1], beliefs[row], row)
         return beliefs
 
     def paths(self, filtered: Sequence[Moments], count: int, rng: np.random.Generator) -> Array:

@@ -81,25 +81,21 @@ class Decoder(Filter[DecoderState]):
     def run(self, state: DecoderState, rows: Rows) -> tuple[Trace, DecoderState]:
         regressed, memory = self.regression.run(state.memory, rows)
         errors = self._errors(regressed, rows)
-        if state.errors is None and state.prior is None and rows.known is None:
-            return self._trace(regressed, rows, *errors.stationary()), DecoderState(memory)
-        last = None
-
-        def beliefs() -> Iterator[Moments]:
-            nonlocal last
-            for last in self._filtered(state, regressed, errors):  # noqa: B020, UP028
-                yield last
-
-        trace = self._trace(regressed, rows, *errors.moments(beliefs()))
-        return trace, DecoderState(memory, last)
+        latest = None
+        means, covariances = errors.stationary()
+        if _is_informed(state, rows):
+            for row, latest in enumerate(self._filtered(state, regressed, errors)):
+                means[row], covariances[row] = errors.at(row, latest)
+        cloud = self._cloud(regressed, rows, means, covariances)
+        return Trace(cloud, regressed.log_likelihood), DecoderState(memory, latest)
 
     def smooth(self, state: DecoderState, rows: Rows, lag: int | None) -> Trace:
         regressed = self._looked_ahead(state, rows, lag)
         errors = self._errors(regressed, rows)
-        if state.errors is None and state.prior is None and rows.known is None:
-            return self._trace(regressed, rows, *errors.stationary())
-        beliefs = errors.smoothed(list(self._filtered(state, regressed, errors)), lag)
-        return self._trace(regressed, rows, *errors.moments(beliefs))
+        means, covariances = errors.stationary()
+        if _is_informed(state, rows):
+            means, covariances = errors.moments(errors.smoothed(list(self._filtered(state, regressed, errors)), lag))
+        return Trace(self._cloud(regressed, rows, means, covariances), regressed.log_likelihood)
 
     def sample_paths(self, state: DecoderState, rows: Rows, count: int, rng: np.random.Generator) -> Array:
         """Paths of the hidden errors, each step of which is carried to the same quantile of the smoothed belief."""
@@ -109,7 +105,7 @@ class Decoder(Filter[DecoderState]):
         means, covariances = errors.moments(errors.smoothed(filtered, None))
         gaps = errors.paths(filtered, count, rng) - means[:, None]
         scores = np.linalg.solve(_roots(covariances), gaps.mT).mT.clip(-8, 8)
-        size = self._targets.size
+        size = self._targets.size  # the first vote's error picks the class, and a high one favours its own
         cloud = self._cloud(regressed, rows, means, covariances)
         return cloud.points_at(scores[..., :size], -scores[..., size if self._targets.votes else 0])
 
@@ -168,25 +164,18 @@ class Decoder(Filter[DecoderState]):
             return errors.filtered(state.errors, None)
         estimate = regressed.estimates[0]
         angles = self._targets.entry_angles
-        prior = self._entries(state.prior)
+        atoms = state.prior.as_points()
+        prior = self._targets.moments(atoms.points.T.astype(float), atoms.weights.astype(float))
         # Relative to the estimate. On a circle the training distribution has no centre, so it takes the prior's.
         mean = wrap_where(angles, prior.mean - estimate)
         training = Moments(np.where(angles, mean, self.training.mean - estimate), self.training.covariance)
         return errors.filtered(state.errors, prior_as_readings(Moments(mean, prior.covariance), training))
 
-    def _entries(self, prior: Belief) -> Moments:
-        """The mean and covariance of the true entries under a prior on the state."""
-        points = prior.as_points()
-        return self._targets.moments(points.points.T.astype(float), points.weights.astype(float))
-
-    def _trace(self, regressed: Regressed, rows: Rows, means: Array, covariances: Array) -> Trace:
-        return Trace(self._cloud(regressed, rows, means, covariances), regressed.log_likelihood)
-
     def _cloud(self, regressed: Regressed, rows: Rows, means: Array, covariances: Array) -> Residuals:
         """The sum rule moves the atoms to the errors' `means` and stretches them to their `covariances`."""
         targets, size = self._targets, self._targets.size
         estimates = regressed.estimates + means
-        unknown = regressed.ignorance[:, -1:] * (covariances[:, -1, -1:] / self._variances[-1]).clip(max=1) ** 0.5
+        unknown = regressed.ignorance[:, -1:]  # of the last vote, if there are classes
         chances = (1 - unknown) * targets.chances(estimates) + unknown / len(targets.classes)
         if rows.known is not None:
             allowed = targets.allowed(rows.known)
@@ -207,7 +196,12 @@ class Decoder(Filter[DecoderState]):
         return np.asarray(self.training.covariance.diagonal())
 
 
+def _is_informed(state: DecoderState, rows: Rows) -> bool:
+    """Whether a prior or a known state has said anything of the errors."""
+    return not (state.errors is None and state.prior is None and rows.known is None)
+
+
 def _roots(covariances: Array) -> Array:
-    return np.linalg.cholesky(
-        covariances * (1 + 1e-9 * np.eye(covariances.shape[1])) + EXACT * np.eye(covariances.shape[1])
-    )
+    """Cholesky factors. A known coordinate has next to no variance, which rounding must not make negative."""
+    identity = np.eye(covariances.shape[1])
+    return np.linalg.cholesky(covariances * (1 + 1e-9 * identity) + EXACT * identity)

@@ -20,8 +20,8 @@ from kbfilter.embeddings.belief import RESTART, Belief
 from kbfilter.embeddings.kernels import GaussianKernel, Kernel
 from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import lift
-from kbfilter.filters.chain import CLASS_BLUR
 from kbfilter.models.examples import Examples
+from kbfilter.recovery.cloud import CLASS_BLUR
 
 MOST_ATOMS = 6000
 CONTROL_WIDTH = 0.5

@@ -28,9 +28,14 @@ MOST_PROCESSES = 32  # the columns that persist least are taken as white
 
 def migrated(root: Any) -> Any:
     fitted = root[0] if isinstance(root, tuple) else root
-    old = fitted["ensemble"]
-    steps = {"ensemble": _ensemble, "progress": lambda progress: _progress(progress, old["members"])}
-    return rewritten(root, lambda node: steps[node.tag](node) if node.tag in steps else node)
+    members = fitted["ensemble"]["members"]
+
+    def step(node: Node) -> Node:
+        if node.tag == "ensemble":
+            return _ensemble(node)
+        return _progress(node, members) if node.tag == "progress" else node
+
+    return rewritten(root, step)
 
 
 def _ensemble(old: Node) -> Node:

@@ -105,7 +105,7 @@ class Channels:
         angles = np.flatnonzero(self.angles)
         values[:, angles] = np.arctan2(values[:, len(self.angles) :], values[:, angles])
         readings = values[:, : len(self.zeros)]
-        return np.where(np.isnan(self.zeros), readings, readings.clip(0) ** 2 + self.zeros).T
+        return np.asarray(np.where(np.isnan(self.zeros), readings, readings.clip(0) ** 2 + self.zeros).T)
 
     def _log_likelihood(self, values: Array, standard: Array, tracked: Tracked) -> Array:
         """Each innovation has Student's t with 4 degrees of freedom, whose density is 3/8 (1 + z²/4)^(−5/2)."""
@@ -157,7 +157,7 @@ def _summary(column: Array) -> tuple[float, ...]:
 def _held(values: Array) -> Array:
     """Each NaN of `values` (row, column) replaced by the last value before it, or by 0."""
     latest = np.maximum.accumulate(np.isfinite(values) * np.arange(len(values))[:, None])
-    return np.nan_to_num(np.take_along_axis(values, latest, 0))
+    return np.asarray(np.nan_to_num(np.take_along_axis(values, latest, 0)))
 
 
 @compiled

@@ -7,6 +7,7 @@ shows what a gap costs.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ MOST_ROWS, STRETCHES = 30_000, 20  # of more rows than this, only so many stretc
 REPLAYS, REPLAY_ROWS = 24, 160
 REPLAY_SHARE = 0.1  # of the training weight
 GAP_LENGTHS = (1, 2, 5, 15, 60)  # rows; each replay with gaps has one of these
+GAP_KINDS = ("whole rows", "observations", "each column apart")
 PROBED_GROUPS, PROBED_STRETCHES = 12, 3  # for the importance of the columns
 
 
@@ -105,7 +107,7 @@ class RegressionTraining:
 
     def _gap_costs(self, channels: Channels, committee: Committee, squares: Array) -> Array:
         """An estimate from fewer readings is the mean of those from more, so its extra error is their difference."""
-        rows = self._replayed(3 * len(GAP_LENGTHS))
+        rows = self._replayed(len(GAP_KINDS) * len(GAP_LENGTHS))
         whole, damaged = (channels(own, channels.start())[0] for own in (rows, _with_gaps(rows)))
         before, after = (self._estimates(committee, own.values, own.coldness, rows) for own in (whole, damaged))
         variances = self.training.covariance.diagonal()
@@ -164,17 +166,15 @@ class RegressionTraining:
 
 
 def _with_gaps(rows: Rows) -> Rows:
-    """Each part of the rows loses a third of its cells, in gaps of one length: in every column at once, in the
-    observations at once, or in each column apart."""
+    """Each part of the rows loses a third of its cells, in gaps of one length and of one kind."""
     rng = np.random.default_rng(0)
-    cells, channels = np.c_[rows.observations, rows.controls].astype(float), rows.observations.shape[1]
-    for k, part in enumerate(np.array_split(cells, 3 * len(GAP_LENGTHS))):
-        kind, length = k % 3, GAP_LENGTHS[k // 3]
+    cells = np.c_[rows.observations, rows.controls].astype(float)
+    channels = rows.observations.shape[1]
+    patterns = list(product(GAP_LENGTHS, GAP_KINDS))
+    for part, (length, kind) in zip(np.array_split(cells, len(patterns)), patterns, strict=True):
         gaps = np.arange(len(part)) // length
-        is_lost = (
-            rng.random((gaps[-1] + 1, part.shape[1])) < 1 / 3
-            if kind == 2
-            else np.arange(gaps[-1] + 1)[:, None] % 3 == 1
-        )
-        part[is_lost[gaps] & (np.arange(part.shape[1]) < (channels or np.inf if kind == 1 else np.inf))] = np.nan
+        if kind == "each column apart":
+            part[(rng.random((gaps[-1] + 1, part.shape[1])) < 1 / 3)[gaps]] = np.nan
+        else:
+            part[gaps % 3 == 1, : channels if kind == "observations" else None] = np.nan
     return replace(rows, observations=cells[:, :channels], controls=cells[:, channels:])

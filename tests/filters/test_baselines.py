@@ -8,7 +8,7 @@ from scipy import stats
 
 import kbfilter as kb
 from kbfilter.embeddings.belief import Belief, Rows
-from kbfilter.selection.baselines import KalmanDecoder
+from kbfilter.filters.baselines import KalmanDecoder
 
 STATIONARY = MOTION_NOISE / (1 - 0.97**2)
 EXACT = KalmanDecoder(
