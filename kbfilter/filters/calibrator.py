@@ -1,13 +1,13 @@
 """The one place that sets a mix's shares and widths, from signs that need no true states.
 
     log share_m = a_m − κ · tanh(2 · relative misfit_m) − γ · log(variance_m / its usual one) + constant
-    log width_m = w_m + b · log(1 + 2 · the mix's excess misfit) + c · log(1 + disagreement)
+    log width_m = w_m + b · log(1 + 2 · the mix's excess misfit) + c · log(1 + disagreement) + e · tanh(distance)
 
 A member's *misfit* is the running average of the nats per channel by which its log likelihood falls short of what it
 scored on held-out rows. So shares follow the day (dynamic model averaging; Raftery, Kárný and Ettler 2010), and a hard
 day widens every density (adaptive inflation; Anderson 2007). A member whose own variance has grown, as in a gap, yields
 to the others, and one that has made more of later rows or of a known state gains. *Disagreement* is the variance
-between the members' means over that within them.
+between the members' means over that within them, and *distance* is how far their mean lies beyond the training states.
 
 An average errs less than its members do, but their plain mixture is wider than any of them (Gneiting and Ranjan 2013).
 So each density is pulled some of the way to the common mean. Last, each is a scale mixture, which gives it heavy tails.
@@ -30,6 +30,7 @@ from kbfilter.recovery.estimate import Mix, Widening
 RATE = 0.02  # of the misfit's running average
 MOST_EXCESS = 1.25  # nats per channel
 SUREST = 0.1  # of its usual variance; a member gains little share by claiming less
+REACH = 0.2  # the unit of distance, in standard deviations of the training states
 MOST_DISAGREEMENT = 30.0
 LEAST_VARIANCE = 1e-3  # of the usual one, so that members which were all told the state do not seem to disagree
 
@@ -39,6 +40,7 @@ class Slopes(NamedTuple):
     variance: float = 0.0  # γ
     inflation: float = 0.0  # b
     disagreement: float = 0.0  # c
+    distance: float = 0.0  # e
 
 
 class Signs(NamedTuple):
@@ -87,6 +89,7 @@ class Calibrator:
     widening: Widening
     misfit: MisfitScale
     usual_variances: Array  # (member, coordinate) on held-out rows; infinite for an angle, which gives no sign
+    ranges: Array  # (2, coordinate) of the training states
     monitor: Monitor  # of the first member
     trained: "Calibrator | None" = None  # as `fit` left it, if it has been fitted again since
 
@@ -95,22 +98,16 @@ class Calibrator:
         """One that leaves every density as it is, for a state of this `size`."""
         count = len(shares)
         misfit = MisfitScale(np.full(count, np.nan))
+        slopes, ranges = np.array(Slopes()), np.zeros((2, size))
         return cls(
-            shares,
-            np.ones(count),
-            np.array(Slopes()),
-            0.0,
-            Widening.none(count),
-            misfit,
-            np.ones((count, size)),
-            monitor,
+            shares, np.ones(count), slopes, 0.0, Widening.none(count), misfit, np.ones((count, size)), ranges, monitor
         )
 
     def signs(self, start: Array, clouds: Sequence[Cloud], log_likelihoods: Array, present: Array) -> Signs:
         misfits = self.misfit.run(start, log_likelihoods, present)
-        if len(clouds) == 1:  # its moments have nothing to be compared with
-            nothing = np.zeros((len(misfits), 1, 0))
-            return Signs(misfits, nothing, nothing)
+        if len(clouds) == 1:  # its variance has nothing to be compared with
+            means = clouds[0].mean()[:, None]
+            return Signs(misfits, means, np.zeros(means.shape))
         means = np.stack([cloud.mean() for cloud in clouds], 1)
         return Signs(misfits, means, np.stack([cloud.variance() for cloud in clouds], 1))
 
@@ -121,8 +118,19 @@ class Calibrator:
         widths = np.full(misfits.shape, self.widths)
         shifts = np.zeros(means.shape)
         _reweight(misfits, variances, self.usual_variances, self.misfit.contrast, self.slopes, shares)
-        _widen(misfits, means, variances, shares, self.usual_variances, self.misfit.slack, self.slopes, widths, shifts)
-        return Mix(shares, widths, self.pull * shifts if self.pull and shifts.size else None)
+        _widen(
+            misfits,
+            means,
+            variances,
+            shares,
+            self.usual_variances,
+            self.ranges,
+            self.misfit.slack,
+            self.slopes,
+            widths,
+            shifts,
+        )
+        return Mix(shares, widths, self.pull * shifts if self.pull else None)
 
 
 @compiled
@@ -163,8 +171,8 @@ def _reweight(misfits: Array, variances: Array, usual: Array, contrast: float, s
 
 @compiled
 def _widen(
-    misfits: Array, means: Array, variances: Array, shares: Array, usual: Array, slack: float, slopes: Array,
-    widths: Array, shifts: Array,
+    misfits: Array, means: Array, variances: Array, shares: Array, usual: Array, ranges: Array, slack: float,
+    slopes: Array, widths: Array, shifts: Array,
 ) -> None:  # fmt: skip
     """The equation of the `widths` (row, member), in place. Also fills the `shifts` to the common mean."""
     members, size = means.shape[1:]
@@ -176,7 +184,7 @@ def _widen(
                 misfit += shares[row, k] * misfits[row, k]
                 judged += shares[row, k]
         excess = min(max(misfit / judged - slack, 0.0), MOST_EXCESS)
-        disagreement = 0.0
+        disagreement, distance = 0.0, 0.0
         for j in range(size):
             if math.isfinite(usual[0, j]):
                 mean, between, within = 0.0, 0.0, 0.0
@@ -187,5 +195,8 @@ def _widen(
                     between += shares[row, k] * shifts[row, k, j] ** 2
                     within += shares[row, k] * (variances[row, k, j] + LEAST_VARIANCE * usual[k, j])
                 disagreement += min(between / within, MOST_DISAGREEMENT) / compared
+                distance = max(distance, ranges[0, j] - mean, mean - ranges[1, j])
+        growth = (1 + 2 * excess) ** slopes[2] * (1 + disagreement) ** slopes[3]
+        growth *= math.exp(slopes[4] * math.tanh(distance / REACH))
         for k in range(members):
-            widths[row, k] *= (1 + 2 * excess) ** slopes[2] * (1 + disagreement) ** slopes[3]
+            widths[row, k] *= growth

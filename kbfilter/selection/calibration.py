@@ -23,12 +23,13 @@ from kbfilter.filters.monitor import Monitor
 from kbfilter.recovery.density import Density
 from kbfilter.recovery.estimate import Mix, Widening
 from kbfilter.selection import thresholds
+from kbfilter.selection.stacking import error_weight
 from kbfilter.selection.trials import Trial
 
 WIDTHS = np.array([0.5, 1.0, 2.0, 5.0])  # of the scale mixture; then comes the broad density
 PULLS = (0.0, 0.5)
 STRIDE = math.log(2) / 2
-LOG_WIDTHS = STRIDE * np.arange(-5, 14)  # at which densities are tabulated
+LOG_WIDTHS = STRIDE * np.arange(-6, 15)  # at which densities are tabulated
 SHARE_DEVIATION, SLOPE_DEVIATION, BROAD_DEVIATION = 0.7, 0.1, 4.0  # of their logs, in every prior
 ONE_EPISODE = 16  # rows; so few cannot even show that their errors belong together
 VARIANCE_WEIGHT = 0.15
@@ -44,10 +45,10 @@ class Prior(NamedTuple):
     most_episodes: float  # held-out rows share their day and their apparatus, however many they are
 
 
-EXACT = Prior(Slopes(0.5, 0.0, 1.0, 0.0), (-2.5, 0, -3, -6, -8), 0.5, 2.0, 4.0, math.inf)
+EXACT = Prior(Slopes(misfit=0.5, inflation=1.0), (-2.5, 0, -3, -6, -8), 0.5, 2.0, 4.0, math.inf)
 """Where the data is Markov and ample, so that a member may be exact."""
 
-ROUGH = Prior(Slopes(0.5, 0.5, 1.6, 0.2), (-2.5, 0, -1.5, -4, -10), 0.08, 1.0, 1.0, 80.0)
+ROUGH = Prior(Slopes(0.5, 0.5, 1.6, 0.2, 0.75), (-2.5, 0, -1.5, -4, -10), 0.08, 1.0, 1.0, 80.0)
 """Otherwise."""
 
 OPTIMISM, MOST_OPTIMISM = 4.0, 3.0
@@ -65,6 +66,7 @@ def fit_calibrator(members: Sequence[Trial], shares: Array) -> Calibrator:
     prior = ROUGH if trials.is_hedged or rows < 2 * FEW_ROWS else EXACT
     log_likelihoods = np.array([np.where(one.member.has_density, one.log_likelihoods, np.nan) for one in members])
     variances = np.array([trial.mixture.variance().mean(0) for trial in members])
+    states = trials.examples.states[trials.examples.known]
     guess = Calibrator(
         shares,
         np.ones(len(members)),
@@ -73,6 +75,7 @@ def fit_calibrator(members: Sequence[Trial], shares: Array) -> Calibrator:
         Widening(WIDTHS, np.tile(softmax(prior.log_odds), (len(members), 1)), CEILING * (1 + (FEW_ROWS / rows) ** 2)),
         MisfitScale.fit(log_likelihoods, trials.present, prior.margin),
         np.where(trials.examples.space.angles, np.inf, variances),
+        np.array([states.min(0), states.max(0)]),
         _monitor(members, shares),
     )
     as_is = replace(guess, widening=Widening.none(len(members)))
@@ -124,15 +127,7 @@ class Scoring:
         """(row,) at the true states, interpolated in the tables."""
         mix, widening = mix or calibrator(self._signs), calibrator.widening
         table, broad = self._tables[calibrator.pull], self._broad
-        size = self._errors.shape[2]
-        log_widths = np.log(mix.widths[..., None] * widening.widths).clip(*LOG_WIDTHS[[0, -1]])
-        below = ((log_widths - LOG_WIDTHS[0]) / STRIDE).astype(int).clip(max=len(LOG_WIDTHS) - 2)
-        cells = below + len(LOG_WIDTHS) * np.arange(broad.size).reshape(*broad.shape, 1)
-        # A Gaussian's log density, plus the log of its volume, is linear in its precision.
-        beyond = log_widths - LOG_WIDTHS[below]
-        part = np.expm1(-2 * beyond) / np.expm1(-2 * STRIDE)
-        logs = (1 - part) * table.take(cells) + part * (table.take(cells + 1) + size * STRIDE) - size * beyond
-        densities = np.exp(np.minimum(logs, 600))
+        densities = np.exp(_interpolated(table, np.log(mix.widths[..., None] * widening.widths)).clip(max=600))
         own = np.vecdot(densities, widening.shares[:, :-1]) + broad * (widening.shares[:, -1] + RESTART)
         return np.asarray(np.log(np.vecdot(own, mix.shares) + 1e-100))
 
@@ -147,7 +142,7 @@ class Scoring:
         squares = (errors.sum(1) ** 2).mean(0) + 1e-20
         new_squares = squares.mean() + thresholds.FRESH_ERROR * (errors**2).sum(1).mean()
         ratios = squares / self._mean_variance(calibrator, mix)
-        penalty = thresholds.ERROR_WEIGHT * np.log(new_squares) + VARIANCE_WEIGHT * (ratios - np.log(ratios)).mean()
+        penalty = error_weight(len(squares)) * np.log(new_squares) + VARIANCE_WEIGHT * (ratios - np.log(ratios)).mean()
         return float(self.log_densities(calibrator, mix).mean() - penalty)
 
     def _mean_variance(self, calibrator: Calibrator, mix: Mix) -> Array:
@@ -218,6 +213,15 @@ class Scoring:
                 density = Density(mixture.shifted(mix.shift(k)), trials.examples.space)
                 table[:, k, j] = density.log_density(trials.truth[:, None])[:, 0].clip(-300)
         return tables
+
+
+def _interpolated(table: Array, log_widths: Array) -> Array:
+    """Read `table` (row, member, width) at `log_widths` (row, member, variant), by Lagrange's cubic."""
+    places = ((log_widths - LOG_WIDTHS[0]) / STRIDE).clip(1, len(LOG_WIDTHS) - 2.001)
+    firsts = len(LOG_WIDTHS) * np.arange(table[..., 0].size).reshape(*table.shape[:2], 1)
+    a, b, c, d = (table.take(firsts + places.astype(int) + step) for step in (-1, 0, 1, 2))
+    t = places % 1
+    return np.asarray(t * (t - 1) * ((t + 1) * d - (t - 2) * a) / 6 + (t + 1) * (t - 2) * ((t - 1) * b - t * c) / 2)
 
 
 def _monitor(members: Sequence[Trial], shares: Array) -> Monitor:

@@ -26,6 +26,11 @@ def best_shares(densities: Array, steps: int = 60) -> Array:
     return shares
 
 
+def error_weight(size: int) -> float:
+    """Log scores differ more in a wider state, and would drown the error of the mean unless its weight grew too."""
+    return float(thresholds.ERROR_WEIGHT * np.sqrt(size))
+
+
 def averaging_pays(evidence: Evidence) -> bool:
     """Nothing improves on an exact filter's mean, so if some average clearly does, the best member is not one."""
     best = np.argmax([np.log(table @ best_shares(table)).mean() for table in evidence.densities])
@@ -47,7 +52,7 @@ def stack(evidence: Evidence, hedged: bool) -> Array:
     products = flat @ flat.T / flat.shape[1]
     # The floor is common to all, or averaging would seem to pay among members that make no error.
     products += thresholds.FRESH_ERROR * np.diag(products.diagonal()) + 1e-20
-    error_weight = thresholds.ERROR_WEIGHT * hedged
+    kappa = error_weight(errors.shape[2]) * hedged
     # Where states repeat exactly, a member can win any log score by being narrower still, which helps no one.
     finest = thresholds.FINEST_DETAIL * np.sqrt(2 * np.pi * (errors**2).mean(1).min(0) + 1e-20)
     capped = np.minimum(densities, np.exp(min(-np.log(finest).sum(), 600))) if hedged else densities
@@ -59,8 +64,8 @@ def stack(evidence: Evidence, hedged: bool) -> Array:
         def loss(logits: Array) -> tuple[float, Array]:
             w = softmax(logits)
             mixed, pull = table @ w, gram @ w
-            slopes = 2 * error_weight * pull / (w @ pull) - (1 / mixed) @ table / len(table)
-            return error_weight * np.log(w @ pull) - np.log(mixed).mean(), w * (slopes - w @ slopes)
+            slopes = 2 * kappa * pull / (w @ pull) - (1 / mixed) @ table / len(table)
+            return kappa * np.log(w @ pull) - np.log(mixed).mean(), w * (slopes - w @ slopes)
 
         found = minimize(loss, np.zeros(len(members)), jac=True, bounds=[(-5, 5)] * len(members))
         price = thresholds.DOUBLING_PRICES[hedged] * np.log2(costs[members].sum())

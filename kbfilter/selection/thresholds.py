@@ -33,7 +33,7 @@ WIDTH_PRICE = 0.008
 """The same for calibrating its widths, which also makes every density several times larger."""
 
 ERROR_WEIGHT = 0.75
-"""On other data, a mean whose squared error is 1% less is worth this many hundredths of a nat."""
+"""On other data, a mean whose squared error is 1% less is worth this many hundredths of a nat, in one coordinate."""
 
 FRESH_ERROR = 0.5
 """Each member is taken to make this much more squared error on a new run, in a way of its own. It favours averages."""

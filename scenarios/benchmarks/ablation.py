@@ -41,6 +41,7 @@ SWITCHES = {
     "yielding": _calibrating(variance=0),
     "inflation": _calibrating(inflation=0),
     "disagreement": _calibrating(disagreement=0),
+    "distance": _calibrating(distance=0),
     "optimism": patch("kbfilter.selection.calibration.OPTIMISM", 0),
     "pull": patch("kbfilter.selection.calibration.PULLS", (0.0,)),
     "increments": patch("kbfilter.models.decoder.committee.Recruitment._summed", []),

@@ -14,7 +14,7 @@ from kbfilter.filters.calibrator import Calibrator, MisfitScale, Signs
 from kbfilter.filters.monitor import Monitor
 from kbfilter.selection.calibration import EXACT, ROUGH
 
-ROWS, SHARES = 2000, np.array([0.4, 0.4, 0.2])
+ROWS, SHARES, RANGES = 2000, np.array([0.4, 0.4, 0.2]), np.array([[-7.0], [7.0]])
 
 
 def likelihoods(growth, seed):
@@ -27,7 +27,7 @@ def likelihoods(growth, seed):
 def mixed(logs, start=(0, 0, 0), prior=EXACT, means=(0, 0, 0), variances=(1, 1, 1)):
     scale, count = MisfitScale.fit(likelihoods([1, 1], 0), np.ones(ROWS), prior.margin), logs.shape[1]
     neutral = Calibrator.neutral(SHARES, 1, Monitor(0, 1, 1))
-    calibrator = replace(neutral, slopes=np.array(prior.slopes), misfit=scale, pull=0.5)
+    calibrator = replace(neutral, slopes=np.array(prior.slopes), misfit=scale, pull=0.5, ranges=RANGES)
     misfits = scale.run(np.array(start), logs, np.ones(count))
     moments = (np.tile(np.array(part, float)[:, None], (count, 1, 1)) for part in (means, variances))
     return calibrator(Signs(misfits, *moments)), misfits
@@ -61,6 +61,13 @@ def test_disagreement_widens_the_members_and_pulling_them_keeps_the_mean():
     assert (apart.widths > 1.3 * agreed.widths).all()
     assert (apart.shares * apart.shifts[..., 0]).sum(1) == pytest.approx(0)
     assert np.ptp(means + apart.shifts[..., 0], axis=1) == pytest.approx(np.ptp(means) / 2)
+
+
+def test_a_rough_model_is_less_sure_beyond_the_training_states_and_an_exact_one_is_not():
+    usual = likelihoods([1, 1], 1)
+    for prior, least, most in ((ROUGH, 1.8, 2.3), (EXACT, 0.999, 1.001)):
+        inside, outside = (mixed(usual, prior=prior, means=[place] * 3)[0].widths for place in (6.9, 9))
+        assert least < (outside / inside).min() <= (outside / inside).max() < most
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)

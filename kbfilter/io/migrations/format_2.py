@@ -53,6 +53,7 @@ def _ensemble(old: Node) -> Node:
         "widening": old["widening"],
         "misfit": Node("misfit-scale", misfit),
         "usual_variances": np.tile(usual, (len(shares), 1)),
+        "ranges": np.zeros((2, len(usual))),
         "monitor": old["monitor"],
     }
     members = tuple(_member(member, old) for member in old["members"])
