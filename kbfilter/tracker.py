@@ -81,7 +81,8 @@ class Tracker:
 
     def save(self, path: PathLike) -> None:
         """The model too, so that `load` gives a tracker that carries on from here."""
-        models.save(path, "tracker", (self._fitted, self.position), self._fitted.settings, self._code)
+        fitted = replace(self._fitted, training=None)  # a tracker has no use for them
+        models.save(path, "tracker", (fitted, self.position), self._fitted.settings, self._code)
 
     @property
     def position(self) -> Position:

@@ -21,6 +21,7 @@ from kbfilter.filters.ensemble import Ensemble, Progress
 from kbfilter.filters.known import Offsets
 from kbfilter.filters.protocol import Filter
 from kbfilter.filters.series.blend import follows_series
+from kbfilter.models.kept import KeptRows
 from kbfilter.recovery.estimate import Estimate
 from kbfilter.recovery.series import lightened
 from kbfilter.selection.mixing import Candidate
@@ -39,6 +40,7 @@ class Fitted:
     settings: str  # JSON, as recorded in every file
     seed: int
     spare: Filter[Any] | None = None  # the best with a sensor, where the mix has none; it only draws and explains
+    training: KeptRows | None = None  # for the equations and for `check`; None in older files, and for a plain series
 
     def start(self, prior: Belief | None = None) -> Progress:
         return self.ready(self.ensemble.start(prior))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,10 +16,12 @@ from kbfilter.data.training import Declared, read_training
 from kbfilter.filters.baselines import KalmanDecoder
 from kbfilter.models.examples import Examples
 from kbfilter.models.given import GaussianModel, GivenMotion, GivenSensor, Likelihood, Simulator
+from kbfilter.models.kept import KeptRows
 from kbfilter.models.sensor import SensorBank
 from kbfilter.selection.families.chain import ChainFamily
 from kbfilter.selection.families.decoder import DecoderFamily
 from kbfilter.selection.families.series import fit_series
+from kbfilter.selection.family import Family
 from kbfilter.selection.mixing import mix
 from kbfilter.selection.parts import Parts
 from kbfilter.selection.search import search
@@ -37,11 +39,11 @@ def learn(
     recorded: str,
     on_trial: Callable[[str], object],
 ) -> Fitted:
-    runs, declared = _completed(runs, recipe, declared, ordered, seed)
+    runs, declared = completed(runs, recipe, declared, ordered, seed)
     schema, examples, usage = read_training(runs, declared, ordered)
     if recipe.transition and recipe.transition.timed:
         schema = replace(schema, clock=schema.clock.measuring())
-    settings = _settings(recipe, schema, examples, seed)
+    settings = standard_settings(recipe, schema, examples, seed)
     is_walked = isinstance(settings.motion, GivenMotion) and recipe.published and not ordered
     held_out = synthetic_runs(examples, cast(GivenMotion, settings.motion)) if is_walked else examples
     trials = Trials(examples, held_out, on_trial=on_trial, has_given_motion=bool(recipe.transition))
@@ -49,19 +51,25 @@ def learn(
     if declared.is_series:
         ensemble, candidates = fit_series(trials, settings)
     else:
-        parts, families = Parts(examples, settings), recipe.families
-        is_decoded = settings.rule == "decoder"
-        trials.is_hedged = is_decoded or (not recipe.published and parts.tests.any)
-        if recipe.rule == "auto" and examples.space.is_discrete.all() and not (recipe.transition or recipe.memory):
-            families = [ChainFamily, DecoderFamily]  # the others would take the classes' numbers for distances
-        finalists = search([family(parts) for family in ([DecoderFamily] if is_decoded else families)], trials)
+        finalists = search(contenders(recipe, Parts(examples, settings), trials), trials)
         ensemble, candidates = mix(finalists, trials)
         if not ensemble.sensing and (sensing := [trial for trial in finalists if trial.member.has_sensor]):
             spare = max(sensing, key=lambda trial: trial.score).member
-    return Fitted(schema, ensemble, KalmanDecoder.fit(examples), usage, candidates, recorded, seed, spare)
+    kept = None if declared.is_series else KeptRows.of(examples)
+    return Fitted(schema, ensemble, KalmanDecoder.fit(examples), usage, candidates, recorded, seed, spare, kept)
 
 
-def _completed(
+def contenders(recipe: Recipe, parts: Parts, trials: Trials) -> list[Family[Any]]:
+    """The families to search. Also tells the `trials` whether their mix is to be hedged."""
+    families = recipe.families
+    is_decoded = parts.settings.rule == "decoder"
+    trials.is_hedged = is_decoded or (not recipe.published and parts.tests.any)
+    if recipe.rule == "auto" and parts.examples.space.is_discrete.all() and not (recipe.transition or recipe.memory):
+        families = [ChainFamily, DecoderFamily]  # the others would take the classes' numbers for distances
+    return [family(parts) for family in ([DecoderFamily] if is_decoded else families)]
+
+
+def completed(
     runs: Sequence[Run], recipe: Recipe, declared: Declared, ordered: bool, seed: int
 ) -> tuple[Sequence[Run], Declared]:
     """With both states and observations. A series is its own state, and a given sensor draws missing observations."""
@@ -87,7 +95,7 @@ def _completed(
     return runs, replace(declared, extra_controls=recipe.transition.controls) if recipe.transition else declared
 
 
-def _settings(recipe: Recipe, schema: Schema, examples: Examples, seed: int) -> Settings:
+def standard_settings(recipe: Recipe, schema: Schema, examples: Examples, seed: int) -> Settings:
     """The user's choices, with any given models in standard units."""
     states, observations, known = schema.states.space, schema.observations.space, examples.states[examples.known]
     motion = bank = None

@@ -23,6 +23,7 @@ FORMAT_VERSION = 3
 KINDS = ("model", "tracker", "posterior")
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 STEPS_PER_CHUNK = 256
+COMPRESSION = {"zlib": True, "complevel": 4, "shuffle": True}  # every netCDF-4 reader has it
 NUMBERED = "kbfilter_numbered"  # an attribute of times that were given as numbers with units
 
 PathLike = str | os.PathLike[str]
@@ -119,7 +120,11 @@ def _write_netcdf(path: Path, piece: xr.Dataset, is_first: bool) -> None:
 
     if is_first:
         growing = ["time"] if "time" in piece.dims else []
-        piece.to_netcdf(path, engine="h5netcdf", unlimited_dims=growing, encoding=_chunked(piece, "chunksizes"))
+        encoding = _chunked(piece, "chunksizes")
+        for name, own in encoding.items():
+            if piece[name].dtype.kind in "biuf":
+                own |= COMPRESSION
+        piece.to_netcdf(path, engine="h5netcdf", unlimited_dims=growing, encoding=encoding)
         return
     with h5netcdf.File(path, "a") as file:
         start = file.dimensions["time"].size

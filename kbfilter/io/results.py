@@ -1,7 +1,7 @@
 """The variables that let a stored result be recovered again, in standard units beside the map to the user's."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import xarray as xr
@@ -13,6 +13,7 @@ from kbfilter.embeddings.belief import USUAL_KERNEL
 from kbfilter.embeddings.kernels import Kernel, RadialKernel
 from kbfilter.embeddings.mixture import Mixture
 from kbfilter.embeddings.space import Space
+from kbfilter.io.rounding import rounded_draws, rounded_mixture
 from kbfilter.recovery.estimate import Stored
 
 DIAGNOSTICS = (
@@ -29,19 +30,20 @@ SPACE = {
 
 
 def to_variables(stored: Stored, space: Space, frame: Frame) -> xr.Dataset:
-    mixture = stored.mixture
+    mixture = rounded_mixture(stored.mixture)
+    atoms = rounded_draws(stored.atoms) if stored.is_drawn else stored.atoms
     variables = {
         "component_weight": frame.label(mixture.weights, "component"),
         "component_mean": frame.label(mixture.means, "component", "state"),
         "component_cov": frame.label(mixture.covariances, "component", "state", "state_other"),
         "atom_weight": frame.label(stored.atom_weights, "atom"),
-        "atom_point": frame.label(stored.atoms, "state", "atom"),
+        "atom_point": frame.label(atoms, "state", "atom"),
     }
     dataset = xr.Dataset(variables).assign({name: ("state", getattr(space, part)) for part, name in SPACE.items()})
     if isinstance(kernel := stored.kernel, RadialKernel) and type(kernel) in TAGS:  # a file holds no code
         dataset["kernel_bandwidth"] = ("state", np.broadcast_to(np.asarray(kernel.bandwidth, float), space.size))
         dataset.attrs["kernel"] = TAGS[type(kernel)]
-    return dataset.assign_attrs(columns=json.dumps(asdict(frame.columns)))
+    return dataset.assign_attrs(columns=json.dumps(asdict(frame.columns)), atoms_are_draws=int(stored.is_drawn))
 
 
 def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
@@ -72,8 +74,10 @@ def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
     if ((totals := flat("atom_weight").sum(1)) > 0).any() and not np.allclose(totals[totals > 0], 1, atol=0.01):
         raise ValueError("some of its atoms are missing")
     diagnostics = {name: flat(name) for name in DIAGNOSTICS if name in dataset}
+    mixture = replace(mixture, weights=mixture.weights / mixture.weights.sum(1, keepdims=True))  # they were rounded
+    is_drawn = bool(dataset.attrs.get("atoms_are_draws"))
     return (
-        Stored(mixture, flat("atom_point"), flat("atom_weight"), diagnostics, _kernel(dataset)),
+        Stored(mixture, flat("atom_point"), flat("atom_weight"), diagnostics, _kernel(dataset), is_drawn),
         space,
         Frame({}, columns).like(steps),
     )

@@ -24,12 +24,14 @@ from kbfilter.io import files, results
 from kbfilter.posterior import matching
 from kbfilter.recovery import boxes, discrepancy, marginals, masses, modes, moments
 from kbfilter.recovery.density import Density
+from kbfilter.recovery.estimate import Stored
 from kbfilter.recovery.series import Series
 
 if TYPE_CHECKING:
     from kbfilter.plots.posterior import PosteriorPlots
 
 NO_DIRECTION = 0.2
+EMBEDDING_DRAWS = 512
 SELECT_FEWER = "Select fewer steps with `isel`, or ask for fewer points"
 
 Axes = int | Mapping[str, ArrayLike]
@@ -101,7 +103,11 @@ class Posterior:
         """
         step = np.arange(np.prod(self.frame.shape)).reshape(-1, len(self))[track, t]
         part = self._series.take(np.array([step])).parts[0]
-        (points, weights), kernel = part.embeddings(), in_user_units(part.kernel, self.space)
+        points, weights = part.embeddings()
+        if isinstance(part, Stored) and part.is_drawn:
+            points = Density(part.mixture, self.space).quadrature(EMBEDDING_DRAWS).mT
+            weights = np.full((1, EMBEDDING_DRAWS), 1 / EMBEDDING_DRAWS)
+        kernel = in_user_units(part.kernel, self.space)
         used = weights[0] != 0
         return Embedding(self.space.restore(points[0].T[used]), weights[0, used], kernel).normalised()
 

@@ -126,7 +126,7 @@ class LazyPosterior:
             files.write(path, (summary.isel(track=slice(*pair)).compute() for pair in pairwise(ends)))
             return
         axes = grid if grid is None or isinstance(grid, Mapping) else self._spanning(as_count(grid, "grid", 2))
-        dataset = self.apply(lambda p: results.padded(p.to_dataset(ci_prob, axes), *stored_sizes(len(p.states))))
+        dataset = self.apply(lambda p: results.padded(p.to_dataset(ci_prob, axes), stored_sizes(len(p.states))[0]))
         files.write(path, [dataset.chunk(track=max(dataset.chunksizes["track"]))])  # a store's chunks are even
 
     def _spanning(self, count: int) -> dict[str, Any]:

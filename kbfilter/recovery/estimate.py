@@ -26,6 +26,7 @@ AS_IS = np.r_[WIDTHS == 1, 0.0]
 MEMBER_COMPONENTS = 10
 MIXTURE_BYTES = 5000
 ATOM_BYTES = 2500
+KEPT_DRAWS = 16  # more can be drawn from the density at any time
 HEDGE = 0.02  # the most that the broad component adds to a variance while nothing is amiss
 
 
@@ -149,13 +150,15 @@ class Stored:
     atom_weights: Array  # (step, atom)
     diagnostics: dict[str, Array]
     kernel: Kernel = USUAL_KERNEL
+    is_drawn: bool = False  # the atoms are only a few draws from the density
 
     def __len__(self) -> int:
         return len(self.mixture)
 
     def __getitem__(self, steps: Array) -> "Stored":
         diagnostics = {name: values[steps] for name, values in self.diagnostics.items()}
-        return Stored(self.mixture[steps], self.atoms[steps], self.atom_weights[steps], diagnostics, self.kernel)
+        atoms = self.atoms[steps], self.atom_weights[steps]
+        return Stored(self.mixture[steps], *atoms, diagnostics, self.kernel, self.is_drawn)
 
     def embeddings(self) -> tuple[Array, Array]:
         return self.atoms, self.atom_weights
@@ -306,14 +309,15 @@ class Pending:
 
     def stored(self) -> Stored:
         """A filter's atoms are often training states, which a result must not give away, so none is kept."""
-        count = stored_sizes(self.space.size)[1]
         if self.region is None:
-            atoms, weights = thin(*self.embeddings(), count)
+            atoms, weights = thin(*self.embeddings(), stored_sizes(self.space.size)[1])
         else:
+            count = KEPT_DRAWS
             parts = blocks(len(self), (count + self.space.size) * self.mixture.components * self.space.size)
             atoms = np.concatenate([Density(self.mixture[rows], self.space).quadrature(count).mT for rows in parts])
             weights = np.full((len(self), count), 1 / count)
-        return Stored(self.mixture, atoms.astype(np.float32), weights.astype(np.float32), self.diagnostics, self.kernel)
+        kept = atoms.astype(np.float32), weights.astype(np.float32)
+        return Stored(self.mixture, *kept, self.diagnostics, self.kernel, is_drawn=self.region is not None)
 
 
 Estimate = Pending | Stored
@@ -328,4 +332,5 @@ def joined(parts: Sequence[Estimate]) -> Stored:
         np.concatenate([pad_to(part.atom_weights, count, 1, 0.0) for part in kept]),
         {name: np.concatenate([part.diagnostics[name] for part in kept]) for name in kept[0].diagnostics},
         kept[0].kernel,
+        kept[0].is_drawn,
     )

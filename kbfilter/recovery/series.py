@@ -58,6 +58,7 @@ class Series:
             whole.atom_weights,
             whole.diagnostics,
             on_some(whole.kernel, coordinates),
+            whole.is_drawn,
         )
         return Series([part], self.space.select(coordinates))
 

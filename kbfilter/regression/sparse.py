@@ -107,7 +107,7 @@ def _backward(features: Array, target: Array, bars: Array) -> tuple[list[int], A
     """Drop the weakest term while it is short of its bar. Returns the rest, their coefficients and standard errors."""
     gram, pulls, kept = features @ features.T, features @ target, list(range(len(features)))
     inverse = np.linalg.inv(gram)
-    inflation = _error_variances(inverse @ features, target - pulls @ inverse @ features) / inverse.diagonal()
+    inflation = error_variances(inverse @ features, target - pulls @ inverse @ features) / inverse.diagonal()
     while True:
         inverse = np.linalg.inv(gram[np.ix_(kept, kept)])
         coefficients, errors = inverse @ pulls[kept], np.sqrt(inverse.diagonal() * inflation[kept]) + 1e-12
@@ -117,7 +117,7 @@ def _backward(features: Array, target: Array, bars: Array) -> tuple[list[int], A
         del kept[scores.argmin()]
 
 
-def _error_variances(influences: Array, residuals: Array) -> Array:
+def error_variances(influences: Array, residuals: Array) -> Array:
     """Of each coefficient `influences` @ noise, allowing for noise that is uneven or that persists.
 
     The second is its mean square over every circular shift of the residuals, by Parseval's theorem. A slow input,

@@ -41,7 +41,10 @@ def test_workers_write_zarr_even_if_one_dies(growth, fleet, tmp_path):
     with LocalCluster(**options) as cluster, Client(cluster):
         model.filter(chunked.map_blocks(fatal_once, template=chunked), fleet[1]).save(tmp_path / "fleet.zarr")
     assert marker.exists()
-    np.testing.assert_allclose(kb.load(tmp_path / "fleet.zarr").credible_box(), model.filter(*fleet).credible_box())
+    eager = model.filter(*fleet)
+    np.testing.assert_allclose(xr.load_dataset(tmp_path / "fleet.zarr")["state_box"], eager.credible_box())
+    stored = kb.Posterior.from_dataset(eager.to_dataset())
+    np.testing.assert_allclose(kb.load(tmp_path / "fleet.zarr").credible_box(), stored.credible_box())
 
 
 @pytest.mark.parametrize("name", ["fleet.zarr", "fleet.nc", "fleet.csv"])

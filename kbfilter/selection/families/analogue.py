@@ -6,6 +6,7 @@ from kbfilter.embeddings.belief import Belief
 from kbfilter.filters.points.analogue import Analogues
 from kbfilter.filters.points.update import DensityUpdate
 from kbfilter.filters.weighted import WeightedFilter
+from kbfilter.selection.families.coarsening import coarsened
 from kbfilter.selection.family import Family, beside
 from kbfilter.selection.parts import MEMORIES, POWERS, Memory
 
@@ -36,6 +37,7 @@ class AnalogueFamily(Family[AnalogueSpec]):
 
     def build(self, spec: AnalogueSpec) -> WeightedFilter[Belief]:
         atoms = Analogues.fit(self.parts.widened(spec.memory), spec.neighbours, self.settings.atoms)
+        atoms = replace(atoms, atoms=coarsened(atoms.atoms, self.examples.space.size))
         update = DensityUpdate(self.parts.sensor(spec.memory), spec.power, atoms.atoms)
         return WeightedFilter(atoms, update, self.examples.space)
 

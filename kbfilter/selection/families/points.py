@@ -15,6 +15,7 @@ from kbfilter.filters.protocol import Filter
 from kbfilter.filters.weighted import Transition, WeightedFilter
 from kbfilter.models.motion import LearnedMotion, Moves
 from kbfilter.models.sensor import SensorBank
+from kbfilter.selection.families.coarsening import coarsened
 from kbfilter.selection.family import Family, beside
 from kbfilter.selection.parts import NO_MEMORY, POWERS, Memory, Parts
 from kbfilter.selection.thresholds import AFFORDABLE
@@ -48,6 +49,7 @@ def resolving_lattice(parts: Parts, sensor: SensorBank) -> Lattice | None:
 def particles(parts: Parts, count: int, memory: Memory = NO_MEMORY) -> Particles:
     examples = parts.widened(memory)
     states, folds = examples.states[examples.known], examples.folds[examples.known]
+    states = coarsened(states.T, examples.space.size).T
     return Particles.around(states, parts.motion(memory), examples.space, count, parts.settings.seed, folds)
 
 
