@@ -15,7 +15,7 @@ LAYERS = [
     {"selection"},
     {"data"},
     {"io", "plots"},
-    {"posterior", "evaluation"},
+    {"posterior", "evaluation", "insight"},
     {"tracker"},
     {"estimator"},
     {"cli"},

@@ -23,13 +23,18 @@ from kbfilter.data.sequences import Run
 from kbfilter.data.simulated import simulate_states
 from kbfilter.data.training import Bounds, Declared, Discrete, Periods, Usage, read_examples
 from kbfilter.embeddings.kernels import Kernel
-from kbfilter.estimator import scoring
+from kbfilter.estimator import importance, scoring
 from kbfilter.estimator import settings as recorded
 from kbfilter.estimator.fitting import learn
+from kbfilter.estimator.learning_curve import learning_curve
 from kbfilter.estimator.priors import as_belief
 from kbfilter.estimator.running import Runner, progress_bar
 from kbfilter.estimator.series import component_names, components, evaluate_series, future_paths
+from kbfilter.estimator.studies import Study
 from kbfilter.filters import smoothing
+from kbfilter.insight.equations import as_frame
+from kbfilter.insight.explanation import Explanation
+from kbfilter.insight.learned import Insight
 from kbfilter.io import models
 from kbfilter.io.files import PathLike
 from kbfilter.models.given import GaussianModel, Likelihood, Simulator
@@ -64,6 +69,8 @@ class KernelBayesFilter:
     season: a plain series' period or periods, in rows; found by itself if None, and `()` for none.
     rng: a seed or a generator. A fitted model always gives the same result for the same rows.
     """
+
+    _last_insight: Insight | None = None
 
     def __init__(
         self,
@@ -148,6 +155,23 @@ class KernelBayesFilter:
     def candidates_(self) -> pd.DataFrame:
         """Every candidate that was tried, with its held-out scores and its share of the final mix."""
         return pd.DataFrame(map(asdict, self.fitted.candidates)).set_index("name")
+
+    @property
+    def equations_(self) -> pd.DataFrame:
+        """Sparse laws of the training rows, indexed by (target, term), with the columns `coefficient` and `sd`.
+
+        A state's rows give its next value, and a channel's its reading, in your units. Terms read "1", "x", "x*v" or
+        "cos(heading)*speed", and "u[-3]" is u three rows earlier. `attrs["unexplained"]` has the share of each
+        target's variance that its law leaves; for a state, of its change. The first use takes up to a few seconds.
+        """
+        return as_frame(self._insight.equations)
+
+    def explain(self) -> Explanation:
+        """What the model learned, in words: its laws, delays, noise levels, hidden states and members.
+
+        The result prints as text, and shows as HTML in a notebook.
+        """
+        return self._insight.explanation()
 
     @property
     def plot(self) -> "ModelPlots":
@@ -397,9 +421,52 @@ class KernelBayesFilter:
         runs = read_batch(states=states, observations=observations, controls=controls).runs
         return scoring.cross_validate(lambda own: Runner(self._learned(own), self._code), runs, folds, by, smooth)
 
-    def save(self, path: PathLike) -> None:
-        """To netCDF. A given transition, sensor or kernel is not stored, and must be passed to `load`."""
-        models.save(path, "model", self.fitted, self.fitted.settings, self._code)
+    def importance(
+        self, states: Any, observations: Any = None, controls: Any = None, *, channels: importance.Groups = None
+    ) -> xr.Dataset:
+        """What a fit without each channel or control loses on held-out rows. This model is unchanged.
+
+        states, observations, controls: as for `fit`, which need not have been called.
+        channels: the names to leave out one at a time, or `{label: names}` to leave out groups. The default is all.
+
+        Returns a Dataset over `channel`. `rmse_ratio` is the error without it over the error with it, and `nll_gain`
+        the nats a row that it adds. Each has its standard error, as `rmse_ratio_sd` and `nll_gain_sd`.
+        """
+        return importance.importance(self._study(states, observations, controls), channels)
+
+    def learning_curve(
+        self, states: Any, observations: Any = None, controls: Any = None, *, points: int = 4
+    ) -> xr.Dataset:
+        """Whether more data would help: held-out scores of fits on all of the rows, on half, on a quarter, and so on.
+
+        states, observations, controls: as for `fit`, which need not have been called. This model is unchanged.
+        points: how many fits, where the rows allow so many.
+
+        Returns a Dataset over `rows`, with `rmse` and `nll`. Its attribute `verdict` says what they suggest.
+        """
+        return learning_curve(self._study(states, observations, controls), points)
+
+    def check(self, observations: Any = None, controls: Any = None) -> Any:
+        """Whether a run is like the training runs. It needs no truth. Several runs give a list.
+
+        observations, controls: as for `filter`.
+
+        Returns a Dataset, whose attribute `verdict` puts it in words:
+        `is_stale`; `since` and `until`, the times between which it differs; over `channel`, `distance` from what the
+        other channels and the training rows call for, where 1 is the limit, `is_suspect` and `symptom`; and
+        `row_distance` (time, channel).
+        """
+        batch = read_batch(observations=observations, controls=controls)
+        found = [self._insight.reference.check(*self.start().prepare(run)) for run in batch.runs]
+        return found[0] if batch.form == "one" else found
+
+    def save(self, path: PathLike, *, training_rows: bool = True) -> None:
+        """To netCDF. A given transition, sensor or kernel is not stored, and must be passed to `load`.
+
+        `training_rows=False` leaves out the sample of them that `equations_` and `check` need.
+        """
+        fitted = self.fitted if training_rows else replace(self.fitted, training=None)
+        models.save(path, "model", fitted, fitted.settings, self._code)
 
     @classmethod
     def restored(cls, fitted: Fitted, **code: Any) -> "KernelBayesFilter":
@@ -424,12 +491,28 @@ class KernelBayesFilter:
     def _runner(self, prior: Any) -> Runner:
         return Runner(self.fitted, self._code, None if prior is None else as_belief(prior, self.fitted))
 
-    def _learned(self, runs: Sequence[Run], ordered: bool = True) -> Fitted:
+    @property
+    def _insight(self) -> Insight:
+        if self._last_insight is None or self._last_insight.fitted is not self.fitted:
+            self._last_insight = Insight(self.fitted)
+        return self._last_insight
+
+    def _study(self, states: Any, observations: Any, controls: Any) -> Study:
+        runs = read_batch(states=states, observations=observations, controls=controls).runs
+        return Study.of(runs, self._recipe(), self._declared(), self._seed())
+
+    def _seed(self) -> int:
         given = self.rng if isinstance(self.rng, int | np.integer) else np.random.default_rng(self.rng).integers(2**31)
-        seed = int(given) % 2**63
-        declared = Declared(
+        return int(given) % 2**63
+
+    def _declared(self) -> Declared:
+        return Declared(
             self.periodic, self.bounds, self.periodic_observations, self.missing, self.periodic_controls, self.discrete
         )
+
+    def _learned(self, runs: Sequence[Run], ordered: bool = True) -> Fitted:
+        seed = self._seed()
+        declared = self._declared()
         recipe = self._recipe()
         settings = recorded.as_json({name: getattr(self, name) for name in recorded.names_of(KernelBayesFilter)}, seed)
         with one_thread(), progress_bar("fitting", " candidates") as bar:
