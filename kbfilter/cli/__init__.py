@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             and options.command != "plot"
         ):
             raise InputError("standard output is closed, so the result has nowhere to go")
-        getattr(commands, f"run_{options.command}")(options)
+        status = getattr(commands, f"run_{options.command}")(options)
         print(end="", flush=True)  # a failure to write must show in the exit status
     except BrokenPipeError:
         _drop_unwritten()
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0
+    return int(status or 0)
 
 
 def _drop_unwritten() -> None:

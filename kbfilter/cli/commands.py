@@ -10,21 +10,19 @@ import pandas as pd
 import xarray as xr
 
 from kbfilter import simulators
-from kbfilter.cli import inputs, knowledge, live, pieces, roles
+from kbfilter.cli import checking, drawing, inputs, knowledge, live, pieces, roles
 from kbfilter.cli.backtest import run_backtest
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.data.arguments import as_count, as_probability
 from kbfilter.data.batches import read_batch
-from kbfilter.data.stretches import worst_stretches
+from kbfilter.data.stretches import telling_stretches, worst_stretches
 from kbfilter.estimator.model import KernelBayesFilter
 from kbfilter.estimator.series import is_series
+from kbfilter.evaluation.verdict import verdict
 from kbfilter.io import files
 from kbfilter.io.flat import print_rows
-from kbfilter.io.tables.reading import open_sheet
-from kbfilter.posterior.eager import Posterior
 
-PICTURES = (".png", ".svg", ".pdf")
 FIXED = ("memory", "power", "atoms", "season")
 
 
@@ -48,7 +46,9 @@ def run_fit(options: Namespace) -> None:
     model, runs, table = _unfitted(options)
     model.fit(**inputs.by_role(runs), ordered=True)
     settings = json.loads(model.fitted.settings) | {"table": table}
-    KernelBayesFilter.restored(replace(model.fitted, settings=json.dumps(settings))).save(options.out)
+    KernelBayesFilter.restored(replace(model.fitted, settings=json.dumps(settings))).save(
+        options.out, training_rows=not options.no_training_rows
+    )
     print(model)
 
 
@@ -73,6 +73,22 @@ def run_calibrate(options: Namespace) -> None:
     model: KernelBayesFilter = inputs.load_as(options.model, KernelBayesFilter)
     model.calibrate(**inputs.by_role(_runs(options, model, ("states", "observations", "controls")))).save(options.out)
     print(model)
+
+
+def run_show(options: Namespace) -> None:
+    print(inputs.load_as(options.model, KernelBayesFilter).explain())
+
+
+def run_check(options: Namespace) -> int:
+    """Returns the exit status."""
+    if options.plot:
+        inputs.require_output(options.plot, drawing.PICTURES, options.model, *inputs.tables(options))
+    model: KernelBayesFilter = inputs.load_as(options.model, KernelBayesFilter)
+    return checking.check_runs(model, _runs(options, model, ("observations", "controls")), options)
+
+
+def run_plot(options: Namespace) -> None:
+    drawing.draw_result(options)
 
 
 def run_filter(options: Namespace) -> None:
@@ -157,6 +173,8 @@ def run_evaluate(options: Namespace) -> None:
     given = {name: getattr(options, name) for name in ("smooth", "steps", "start")}
     report = model.evaluate(**inputs.by_role(runs), prior=prior, **given).assign_coords(sequence=labels)
     report["stretch_sequence"] = "stretch", labels[report["stretch_sequence"]]
+    report = report.assign_coords(row_sequence=("row", labels[report["row_sequence"]]))
+    report.attrs["verdict"] = verdict(report)
     if options.report:
         from kbfilter.plots.pages import report_page
 
@@ -164,8 +182,9 @@ def run_evaluate(options: Namespace) -> None:
         truth = first.pop("states")
         truth = pd.concat(truth.values(), axis=1, sort=True) if isinstance(truth, dict) else truth
         posterior = getattr(model, "smooth" if options.smooth else "filter")(**first, prior=prior)
+        page = report_page(options.table.name, repr(model), model.explain()._repr_html_(), report, posterior, truth)
         with files.replacing(options.report) as fresh:
-            fresh.write_text(report_page(options.table.name, repr(model), report, posterior, truth), "utf-8")
+            fresh.write_text(page, "utf-8")
     print(scores_json(report) if options.json else scores_table(report))
 
 
@@ -173,8 +192,8 @@ def scores_table(report: xr.Dataset) -> str:
     tables = {"": report["scores"], "state": report["state_scores"], "coverage at": report["level_coverage"]}
     if report.sizes["sequence"] > 1:
         tables["sequence"] = report["sequence_scores"]
-    worst = worst_stretches(report).to_string(index=False, formatters=dict.fromkeys(("rmse", "nll"), "{:.4g}".format))
-    return f"{tables_of(tables)}\n\nworst stretches\n{worst}"
+    worst = telling_stretches(report).to_string(index=False, formatters=dict.fromkeys(("rmse", "nll"), "{:.4g}".format))
+    return f"{report.attrs['verdict']}\n\n{tables_of(tables)}\n\nworst stretches\n{worst}"
 
 
 def tables_of(tables: dict[str, xr.DataArray]) -> str:
@@ -191,34 +210,10 @@ def scores_json(report: xr.Dataset) -> str:
 
     methods = rows(report["scores"])
     details = {"rows": report.sizes["row"], "coverage_by_level": rows(report["level_coverage"])["kbfilter"]}
+    details["verdict"] = report.attrs["verdict"]
     details["states"] = rows(report["state_scores"])
     details["worst_stretches"] = json.loads(worst_stretches(report).to_json(orient="records", date_format="iso"))
     return json.dumps(
         methods.pop("kbfilter") | details | {"baselines": methods, "sequences": rows(report["sequence_scores"])},
         indent=2,
     )
-
-
-def run_plot(options: Namespace) -> None:
-    from kbfilter.plots.pages import figure_of
-
-    out = options.out or options.result.with_suffix(".png")
-    inputs.require_output(out, PICTURES, options.result, options.truth)
-    posterior: Posterior = inputs.load_as(options.result, Posterior)
-    means, label = posterior.mean(), None
-    for name in (name for name in ("track", "sequence") if name in means.coords and means[name].ndim):
-        labels = {str(label): label for label in means[name].to_numpy()}
-        if (label := labels.get(options.run or next(iter(labels)))) is None:
-            raise InputError(f"{options.result} has no {name} {options.run!r}; it has {', '.join(list(labels)[:12])}")
-        posterior = posterior.sel(**{name: label})
-    truth = None
-    if options.truth:
-        sheet = open_sheet(options.truth, inputs.truth_notation(posterior))
-        names = dict(zip(posterior.states, roles.match(sheet, posterior.states), strict=True))
-        time, sequence = (roles.special(sheet, None, name) for name in ("time", "sequence"))
-        time = time or (roles.date_column(sheet, sequence) if means["time"].dtype.kind == "M" else None)
-        runs = roles.split(sheet, {"states": names}, time, sequence, posterior.frame.columns.texts)
-        truth = next((run for run in runs if str(run.label) == str(label)), runs[0]).frames["states"]
-    with files.replacing(out) as fresh:
-        figure_of(posterior, options.kind, truth).savefig(fresh)
-    print(f"Wrote {out}")

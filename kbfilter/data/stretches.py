@@ -42,3 +42,10 @@ def worst_stretches(report: xr.Dataset) -> pd.DataFrame:
     surprises = (own.to_series().nlargest(3) for own in report["stretch_surprise"])
     notes = [", ".join(f"{name} ({size:.1f} sd)" for name, size in own[own > SURPRISING].items()) for own in surprises]
     return table.assign(surprising_channels=[note or "none" for note in notes])
+
+
+def telling_stretches(report: xr.Dataset) -> pd.DataFrame:
+    """As `worst_stretches`, without the columns that are the same for want of runs or of surprises."""
+    table = worst_stretches(report)
+    is_empty = {"sequence": report.sizes["sequence"] == 1, "surprising_channels": table.iloc[:, -1].eq("none").all()}
+    return table.drop(columns=[name for name, says_nothing in is_empty.items() if says_nothing])

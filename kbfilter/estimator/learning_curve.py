@@ -48,8 +48,8 @@ class Shortened(Examples):
         rows = examples.rows[sources]
         rows.elapsed[np.diff(sources, prepend=-2) > 1] = np.inf
         whole = {own.name: getattr(examples, own.name) for own in fields(examples)}
-        changes = {"states": examples.states[sources], "rows": rows, "original_folds": examples.folds[sources]}
-        return cls(**(whole | changes))
+        whole.update(states=examples.states[sources], rows=rows)
+        return cls(**whole, original_folds=examples.folds[sources])
 
 
 def learning_curve(study: Study, points: int) -> xr.Dataset:
@@ -73,6 +73,8 @@ def learning_curve(study: Study, points: int) -> xr.Dataset:
     rows = sorted(losses)
     scores = {"rmse": [losses[size].rmse for size in rows], "nll": [losses[size].nll.mean() for size in rows]}
     curve = xr.Dataset({name: ("rows", values) for name, values in scores.items()}, {"rows": rows})
+    if len(units := set(study.schema.states.columns.units)) == 1 and all(units):
+        curve["rmse"].attrs["units"] = units.pop()
     return curve.assign_attrs(verdict=_verdict(*losses[rows[-1]].ratio_to(losses[rows[-2]]), *rows[-2:]))
 
 

@@ -381,6 +381,7 @@ class KernelBayesFilter:
         """Scores on runs that were not used in training, beside the training marginal and a Kalman decoder.
 
         `state_scores` gives each state's in its own units, and the variables `stretch_*` describe the worst stretches.
+        The attribute `verdict` sums them up in a few sentences.
 
         With no `states`, a backtest of a plain series: forecasts of `steps` rows (1 by default) from rolling origins,
         beside the naive ones. Rows before the time `start`, such as the training rows, are only history.

@@ -19,6 +19,7 @@ from kbfilter.embeddings.belief import Rows
 from kbfilter.embeddings.mixture import chain
 from kbfilter.estimator.running import Runner
 from kbfilter.evaluation.report import METRICS, report
+from kbfilter.evaluation.verdict import verdict
 from kbfilter.filters.baselines import training_marginal
 from kbfilter.filters.known import expected_readings, given_only
 from kbfilter.recovery.density import Density
@@ -50,7 +51,8 @@ def evaluate(runner: Runner, runs: Sequence[Run], smooth: bool) -> xr.Dataset:
     with one_thread():
         densities = {name: Density(mixture, states.space) for name, mixture in mixtures.items()}
         scores = report(densities, truth, numbers, labels, times, states.columns.names, states.columns.units)
-        return with_worst_stretches(scores, surprise, fitted.schema.observations.columns.names)
+        scores = with_worst_stretches(scores, surprise, fitted.schema.observations.columns.names)
+    return scores.assign_attrs(verdict=verdict(scores))
 
 
 def _surprise(runner: Runner, rows: Rows, truth: Array) -> Array:
@@ -99,7 +101,7 @@ def cross_validate(
         if left_out and not any(np.isfinite(runner.fitted.schema.truth(run)).all(1).any() for run in scorable):
             continue
         scores = evaluate(runner, scorable, smooth)
-        kept = scores[[*METRICS, "scores", "state_scores", "level_coverage"]]
+        kept = scores[[*METRICS, "scores", "state_scores", "level_coverage"]].drop_attrs(deep=False)
         reports[fold] = kept.assign(rows=scores.sizes["row"])
     if not reports:
         raise InputError("no fold can be scored: for each, the others hold only one class, or none of its classes")

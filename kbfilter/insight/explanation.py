@@ -32,7 +32,9 @@ class Explanation:
     @property
     def _shown(self) -> dict[str, list[str]]:
         return {
-            title: lines if len(lines) <= MOST_LINES + 1 else [*lines[:MOST_LINES], f"and {len(lines) - MOST_LINES} more"]
+            title: lines
+            if len(lines) <= MOST_LINES + 1
+            else [*lines[:MOST_LINES], f"and {len(lines) - MOST_LINES} more"]
             for title, lines in self.sections.items()
         }
 
@@ -51,7 +53,8 @@ def law_sections(equations: Sequence[Equation]) -> dict[str, list[str]]:
         own = [equation for equation in equations if equation.kind == kind]
         lines = [_spelled(equation) for equation in own if _is_law(equation)]
         if lawless := [equation.target for equation in own if not _is_law(equation)]:
-            lines.insert(0, f"No short law explains a tenth of {'the change in ' * (kind == 'motion')}{some_of(lawless)}.")
+            subject = "the change in " * (kind == "motion") + some_of(lawless)
+            lines.insert(0, f"No short law explains a tenth of {subject}.")
         sections[title] = lines
     sections["Delays"] = [line for equation in equations for line in _delays(equation)]
     return sections
@@ -75,22 +78,24 @@ def _spelled(equation: Equation) -> str:
         parts.append(f"+ {hidden} smaller term" + "s" * (hidden > 1))
     law, is_motion = equation.law, equation.kind == "motion"
     formula = f"{'next ' * is_motion}{equation.target} = {' '.join(parts).removeprefix('+ ')}"
+    if not law.residual_sd:
+        return f"{formula}, exactly"
     leaves = f"{formula}; leaves ± {amount(law.residual_sd, equation.unit)}"
     if equation.exact and not is_motion:
         return leaves
-    return f"{leaves}, {amount(100 * law.unexplained if law.unexplained > 1e-6 else 0)}% of " + (
-        "the variance of its change" if is_motion else "its variance"
-    )
+    share = f"{float(f'{100 * law.unexplained:.2g}'):g}%" if law.unexplained > 1e-4 else "under 0.01%"
+    return f"{leaves}, {share} of {'the variance of its change' if is_motion else 'its variance'}"
 
 
 def _with_error(value: float, error: float) -> str:
-    """To the error's first figure, and at most six of the value's."""
-    if not error > 1e-6 * value:
+    """To the error's first figure, with at least two of the value's and at most six."""
+    if not (value and error > 1e-6 * value):
         return f"{value:.6g}"
-    decimals = -math.floor(math.log10(float(f"{error:.0e}")))
-    if not -3 <= decimals <= 7:
-        return f"({value:.3g} ± {error:.1g})"
-    return f"({round(value, decimals):.{max(decimals, 0)}f} ± {round(error, decimals):.{max(decimals, 0)}f})"
+    exponent = math.floor(math.log10(value))
+    power = exponent if abs(exponent) > 4 else 0
+    last = min(math.floor(math.log10(float(f"{error:.0e}"))), exponent - 1)
+    decimals = max(power - last, 0)
+    return f"({value / 10**power:.{decimals}f} ± {error / 10**power:.{decimals}f})" + f"e{power}" * bool(power)
 
 
 def _delays(equation: Equation) -> list[str]:

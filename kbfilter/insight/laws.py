@@ -153,7 +153,7 @@ def _pruned(features: Array, target: Array) -> tuple[list[int], Array, Array]:
     """
     lengths = np.linalg.norm(features, axis=1) + 1e-300
     design = features.T / lengths
-    independent = np.flatnonzero(abs(np.linalg.qr(design, "r").diagonal()) > DEPENDENT)
+    independent = np.flatnonzero(abs(np.linalg.qr(design)[1].diagonal()) > DEPENDENT)
     basis, triangle = np.linalg.qr(design[:, independent])
     projected = basis.T @ target
     inverse = solve_triangular(triangle, np.eye(len(triangle)))

@@ -113,7 +113,7 @@ def _noise_levels(fitted: Fitted) -> list[str]:
         return []
     deviations = np.sqrt(np.median(variances, 0)) * role.space.scale
     return [
-        f"{name} is within ± {amount(deviation, unit)} (one sd) of what the state calls for."
+        f"{name} has a standard deviation of {amount(deviation, unit)} about what the state calls for."
         if deviation > 0
         else f"{name} is not used by the model of the sensor."
         for name, unit, deviation in zip(role.columns.names, role.columns.units, deviations, strict=True)

@@ -124,7 +124,7 @@ class Yardstick:
 
 def channels_of(angles: Array) -> Array:
     """(column,) the channel that each column comes from."""
-    return np.r_[np.arange(len(angles)), np.flatnonzero(angles)]
+    return np.concatenate([np.arange(len(angles)), np.flatnonzero(angles)])
 
 
 def _tamed(changes: Array) -> Array:

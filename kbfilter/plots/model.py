@@ -12,17 +12,21 @@ from kbfilter.data.batches import read_batch
 from kbfilter.data.fitted import Fitted
 from kbfilter.data.schema import Role
 from kbfilter.embeddings.belief import Belief, Rows
+from kbfilter.embeddings.space import wrap
 from kbfilter.filters.protocol import Forecaster
 from kbfilter.plots.style import BLUE, GREY, axes_or_new, legend_above, plain
 
 MOST_DATA, MOST_DRAWS = 3000, 500
+CURVE_POINTS = 60
+NEIGHBOURS = 0.08  # the share of the training states that stand for the other coordinates at a point of a curve
 
 
 class ModelPlots:
-    """The model's own draws at states from the data. Where it has learned well, the two clouds match."""
+    """The model's motion and sensor beside the data. Where it has learned well, the two match."""
 
     def __init__(self, fitted: Fitted) -> None:
         self._schema, self._filter = fitted.schema, fitted.sensing or fitted.ensemble.lead
+        self._states = fitted.ensemble.region.states
 
     def motion(
         self,
@@ -50,26 +54,70 @@ class ModelPlots:
         )
 
     def sensor(
-        self, states: Any, observations: Any, channel: str | int = 0, against: str | int = 0, ax: Axes | None = None
+        self,
+        states: Any = None,
+        observations: Any = None,
+        channel: str | int = 0,
+        against: str | int = 0,
+        ax: Axes | None = None,
     ) -> Axes:
-        """One observation `channel`, `against` one state."""
-        role, rng = self._schema.observations, np.random.default_rng(0)
-        runs = read_batch(states=states, observations=observations).runs
-        points, readings = (np.concatenate([part.read(run) for run in runs]) for part in (self._schema.states, role))
-        rows, j = self._some(points), role.columns.position(channel, "channel")
-        drawn = np.array([self._sensed(points[row], int(row), rng) for row in rows])
-        values = [role.space.restore(role.space.fold(part))[:, j] for part in (readings, drawn)]
-        return self._compared(ax, points, rows, against, *values, _label(role, j))
+        """The tuning curve of one `channel` `against` one state: the reading that the model expects, and its 90% band.
+
+        Any `states` and `observations` are drawn under it. The other states are as they were in training near each
+        point of the curve, so their effect widens the band.
+        """
+        if not (isinstance(self._filter, Forecaster) and self._filter.has_sensor):
+            raise InputError("this rule has no model of the sensor to draw from")
+        role, state_role = self._schema.observations, self._schema.states
+        j, k = role.columns.position(channel, "channel"), state_role.columns.position(against, "against")
+        ax = axes_or_new(ax, 5.5, 4)
+        if states is not None or observations is not None:
+            runs = read_batch(states=states, observations=observations).runs
+            points, readings = (np.concatenate([part.read(run) for run in runs]) for part in (state_role, role))
+            shown = scattered(len(points), MOST_DATA)
+            data = state_role.space.restore(points)[shown, k], role.space.restore(readings)[shown, j]
+            ax.plot(*data, ".", color=GREY, alpha=0.35, markersize=4, markeredgewidth=0, label="data")
+        places = np.unique(self._states[:, k])
+        is_curve = len(places) > CURVE_POINTS
+        if is_curve:
+            first, last = np.quantile(self._states[:, k], [0.002, 0.998])
+            places = np.linspace(first, last, CURVE_POINTS)
+        levels = np.array([self._sensed(place, k, j) for place in places])
+        levels[1:][role.space.angles[j] & (abs(np.diff(levels[:, 0])) > np.pi)] = np.nan  # no line across the seam
+        mean, low, high = levels.T * role.space.scale[j] + role.space.centre[j]
+        along = places * state_role.space.scale[k] + state_role.space.centre[k]
+        if is_curve:
+            ax.fill_between(along, low, high, color=BLUE, alpha=0.2, linewidth=0, label="90% of readings")
+        else:
+            ax.vlines(along, low, high, color=BLUE, alpha=0.3, linewidth=12, label="90% of readings")
+        ax.plot(along, mean, "-" if is_curve else "o", color=BLUE, linewidth=1.8, label="learned curve")
+        if state_role.space.is_discrete[k]:
+            ax.set_xticks(state_role.columns.codes(k), map(plain, state_role.columns.classes[k]))
+        ax.set(xlabel=_label(state_role, k), ylabel=_label(role, j))
+        legend_above(ax)
+        return ax
 
     def _moved(self, state: Array, control: Array, row: int, rng: np.random.Generator) -> Array:
         rows = replace(self._empty(2), controls=np.array([control, control]), numbers=np.array([row, row + 1]))
         points, weights = self._filter.run(self._at(state), rows)[0].cloud[1:].atoms()
         return _draw(Belief(points[0], weights[0]), rng)
 
-    def _sensed(self, state: Array, seed: int, rng: np.random.Generator) -> Array:
-        if not (isinstance(self._filter, Forecaster) and self._filter.has_sensor):
-            raise InputError("this rule has no model of the sensor to draw from")
-        return _draw(next(self._filter.observe(self._at(state), self._empty(1), seed)), rng)
+    def _sensed(self, place: float, state: int, channel: int) -> Array:
+        """The mean reading, and the ends of its central 90%, where one `state` is at `place`."""
+        assert isinstance(self._filter, Forecaster)
+        gaps = abs(self._states[:, state] - place)
+        points = self._states[gaps <= np.quantile(gaps, NEIGHBOURS)]
+        points[:, state] = place
+        draws = next(self._filter.observe(self._filter.start(Belief.even(points.T)), self._empty(1), 0))
+        readings, weights = draws.points[channel].astype(float), draws.weights.clip(0).astype(float)
+        if np.isnan(readings).any():
+            raise InputError("the model makes no use of this channel, as it was constant or a copy of another")
+        if self._schema.observations.space.angles[channel]:
+            mean = np.angle(np.exp(1j * readings) @ weights)
+            readings = mean + wrap(readings - mean)
+        else:
+            mean = np.average(readings, weights=weights)
+        return np.array([mean, *np.quantile(readings, [0.05, 0.95], weights=weights, method="inverted_cdf")])
 
     def _at(self, state: Array) -> Any:
         return self._filter.start(Belief.even(state[:, None]))

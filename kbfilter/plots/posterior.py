@@ -1,23 +1,41 @@
 """Pictures of a posterior, reached as `posterior.plot`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from matplotlib.animation import FuncAnimation
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
-from matplotlib.patches import Rectangle
 
 from kbfilter.core.arrays import Array, evenly
 from kbfilter.core.errors import InputError
 from kbfilter.data.arguments import as_path
 from kbfilter.embeddings.space import TURN
+from kbfilter.plots.diagnostics import draw_diagnostics
+from kbfilter.plots.limits import bulk, is_vague
 from kbfilter.plots.plottable import Plottable
-from kbfilter.plots.style import BLUE, GREY, ORANGE, SHADES, VERMILION, axes_or_new, grid_or_new, legend_above, plain
+from kbfilter.plots.style import (
+    BLUE,
+    GREY,
+    ORANGE,
+    SHADES,
+    VERMILION,
+    axes_or_new,
+    colour_bar,
+    draw_box,
+    grid_or_new,
+    label_time,
+    legend_above,
+    plain,
+    time_values,
+)
 
-MOST_STEPS = 1000
+MOST_STEPS, FEW_STEPS = 1000, 120
+DENSITY_CELLS, CELL_DRAWS = 400, 500
+THIN = 0.025  # of the axis, below which a typical box would be hidden by markers at every step
+BULK = 0.96  # of each step's mass, which the axes take in
+STEP_MARGIN = 0.25  # of that width, on each side of a single step
 State = str | int
 
 
@@ -39,31 +57,26 @@ class PosteriorPlots:
         ax, j, times = axes_or_new(ax), self._position(state), self._times
         if self._whole.space.is_discrete[j]:
             return self.classes(j, truth, ax)
-        heights = self._shown.marginal(j).grid(300)
-        ticks = heights[heights.dims[1]].to_numpy()
-        peak = np.quantile(heights.to_numpy().max(1), 0.8)
-        ax.pcolormesh(times, ticks, heights.to_numpy().T, cmap=SHADES, norm=PowerNorm(0.6, 0, peak), rasterized=True)
-        is_short = len(times) <= 200
-        for end, label in zip(
-            self._shown.credible_box(ci_prob).to_numpy()[:, j].T, (f"{ci_prob:.0%} box", None), strict=True
-        ):
-            ax.plot(
-                times,
-                self._unbroken(end, j),
-                color=GREY,
-                linewidth=0.7 if is_short else 0.3,
-                drawstyle="steps-mid",
-                label=label,
-            )
-        ax.plot(times, self._shown.map()[:, j], "o", color=ORANGE, markersize=4 if is_short else 1, label="MAP")
-        if truth is not None:
-            ax.plot(
-                times,
-                self._wrapped(self._truth(truth)[self._rows, j], j),
-                "kx",
-                markersize=4 if is_short else 1,
-                label="truth",
-            )
+        marginal = self._shown.marginal(j)
+        path = None if truth is None else self._wrapped(self._truth(truth)[self._rows, j], j)
+        (ticks,) = self._axes(marginal, (j,), [path], DENSITY_CELLS).values()
+        box = self._shown.credible_box(ci_prob).to_numpy()[:, j]
+        is_thin = np.median(np.diff(box)) < THIN * np.ptp(ticks)
+        heights = _cell_means(marginal, ticks) if is_thin else marginal.grid({marginal.states[0]: ticks}).to_numpy()
+        shades = PowerNorm(0.6, 0, np.quantile(heights.max(1), 0.6))
+        mesh = ax.pcolormesh(times, ticks, heights.T, cmap=SHADES, norm=shades, rasterized=True)
+        colour_bar(ax, mesh, plain("density", self._columns.units[j] and f"per {self._columns.units[j]}"), extend="max")
+        is_short = len(times) <= FEW_STEPS
+        for end, label in zip(box.T, (f"{ci_prob:.0%} box", None), strict=True):
+            width = 0.6 if is_short and not is_thin else 0.25
+            ax.plot(times, self._unbroken(end, j), color=GREY, linewidth=width, drawstyle="steps-mid", label=label)
+        # Small markers, and fewer of them on a long result or a thin density, leave it in view.
+        stride = 1 + len(times) // (FEW_STEPS // 2 if is_thin else 2 * FEW_STEPS)
+        marks: dict[str, Any] = {"markersize": 3.5 if is_short or is_thin else 2.5, "markevery": stride}
+        ax.plot(times, self._shown.map()[:, j], "o", color=ORANGE, markeredgewidth=0, label="MAP", **marks)
+        if path is not None:
+            ax.plot(times, path, "kx", markeredgewidth=0.6, label="truth", **marks)
+        ax.set_ylim(ticks[0], ticks[-1])
         return self._finished(ax, j)
 
     def classes(self, state: State = 0, truth: Any = None, ax: Axes | None = None) -> Axes:
@@ -71,7 +84,8 @@ class PosteriorPlots:
         ax, j = axes_or_new(ax), self._position(state)
         chances = self._shown.class_probabilities(j)
         places = np.arange(chances.sizes["class"])
-        ax.pcolormesh(self._times, places, chances.to_numpy().T, cmap=SHADES, vmin=0, vmax=1, rasterized=True)
+        mesh = ax.pcolormesh(self._times, places, chances.to_numpy().T, cmap=SHADES, vmin=0, vmax=1, rasterized=True)
+        colour_bar(ax, mesh, "probability")
         ax.plot(self._times, chances.to_numpy().argmax(1), "o", color=ORANGE, markersize=2, label="likeliest")
         if truth is not None:
             true = np.interp(self._truth(truth)[self._rows, j], self._columns.codes(j), places)
@@ -84,9 +98,11 @@ class PosteriorPlots:
     ) -> Axes:
         """Nested credible intervals about the median. For a forecast, `history` is the posterior before it."""
         ax, j = axes_or_new(ax), self._position(state)
+        shown = []
         for plots, colour in ([] if history is None else [(history.plot, GREY)]) + [(self, BLUE)]:
             levels = plots._shown.marginal(j).quantile([0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975]).to_numpy()[:, 0]
             levels += plots._unwrapping(levels[:, 3], j)[:, None]
+            shown.append(levels)
             for k, mass in enumerate(("95%", "80%", "50%")):
                 ax.fill_between(
                     plots._times,
@@ -98,10 +114,13 @@ class PosteriorPlots:
                     label=mass * (plots is self),
                 )
             ax.plot(plots._times, levels[:, 3], color=colour, linewidth=1.2, label="median" * (plots is self))
+        path = None
         if truth is not None:
             path = self._truth(truth)[self._rows, j]
             path = levels[:, 3] + self._wrapped(path - levels[:, 3], j, 0.0)
-            ax.plot(self._times, path, "k.", markersize=3, label="truth")
+            ax.plot(self._times, path, "k.", markersize=3 if len(path) <= FEW_STEPS else 1.2, label="truth")
+        limits = np.array([bulk(own[:, [0, -1]], own[:, 3], path) for own in shown])
+        ax.set_ylim(limits.min(), limits.max())
         return self._finished(ax, j)
 
     def track(
@@ -114,31 +133,27 @@ class PosteriorPlots:
     ) -> Axes:
         """The path of the mean in a plane, with the highest-density region and the box at a few steps."""
         ax, pair = axes_or_new(ax, 6, 5.5), self._pair(states)
+        plane = self._shown.marginal(*pair)
         self._path(ax, self._shown.mean().to_numpy(), pair, color=BLUE, linewidth=1, label="mean")
-        path = None if truth is None else self._truth(truth)
+        path = None if truth is None else self._truth(truth)[self._rows]
         if path is not None:
-            self._path(ax, path[self._rows], pair, color="k", linewidth=0.7, linestyle="--", label="truth")
-        for k, t in enumerate(evenly(len(self._whole), regions)):
-            step = self._whole.isel(time=[t]).marginal(*pair)
-            heights, threshold = step.grid(80), step.highest_density_region(ci_prob)["threshold"].item()
+            self._path(ax, path, pair, color="k", linewidth=0.7, linestyle="--", label="truth")
+        intervals = plane.credible_interval(BULK).to_numpy()
+        sharp = np.flatnonzero(~is_vague(intervals[:, 0]) & ~is_vague(intervals[:, 1]))
+        for k, t in enumerate(sharp[(2 * np.arange(regions) + 1) * len(sharp) // (2 * regions)] if len(sharp) else ()):
+            step = plane.isel(time=[t])
+            heights = step.grid(self._axes(step, pair, [None, None], 80, STEP_MARGIN))
+            threshold = step.highest_density_region(ci_prob)["threshold"].item()
             ax.contourf(*self._mesh(heights[0]), [threshold, np.inf], colors=[ORANGE], alpha=0.45)
-            (left, right), (bottom, top) = step.credible_box(ci_prob).to_numpy()[0]
-            ax.add_patch(
-                Rectangle(
-                    (left, bottom),
-                    right - left,
-                    top - bottom,
-                    fill=False,
-                    color=GREY,
-                    linewidth=0.7,
-                    label=f"{ci_prob:.0%} box" * (k == 0),
-                )
-            )
+            draw_box(ax, step.credible_box(ci_prob).to_numpy()[0], f"{ci_prob:.0%} box" * (k == 0))
             if path is not None:
-                ax.plot(*(self._wrapped(path[t, j], j) for j in pair), "kx", markersize=5)
+                ax.plot(*(self._wrapped(path[t, j], j) for j in pair), "kx", markersize=4)
+        limits = self._axes(plane, pair, [None if path is None else path[:, j] for j in pair], 2)
+        ax.set(**{name: ends[[0, -1]] for name, ends in zip(("xlim", "ylim"), limits.values(), strict=True)})
+        if self._columns.units[pair[0]] == self._columns.units[pair[1]] != "":
+            ax.set_aspect("equal")
         ax.fill([], [], color=ORANGE, alpha=0.45, label=f"{ci_prob:.0%} region")
         ax.set(xlabel=self._label(pair[0]), ylabel=self._label(pair[1]))
-        ax.use_sticky_edges = False
         legend_above(ax)
         return ax
 
@@ -147,16 +162,23 @@ class PosteriorPlots:
         size, step = len(self._columns), self._whole.isel(time=[t])
         axes = grid_or_new(ax, size, size, 1.5 + 2.2 * size, 1 + 2.2 * size, sharex="col")
         point = None if truth is None else [self._wrapped(value, j) for j, value in enumerate(self._truth(truth)[t])]
+        lines = self._axes(step, range(size), point or [None] * size, 120, STEP_MARGIN)
+        names = self._columns.names
         for (row, column), panel in np.ndenumerate(axes):
             if column > row:
                 panel.set_axis_off()
                 continue
             if column == row:
-                heights = step.marginal(row).grid(200)[0]
+                heights = step.grid({names[row]: lines[names[row]]})[0]
                 panel.fill_between(heights[heights.dims[0]], heights, color=BLUE, alpha=0.5)
                 panel.set_yticks([])
             else:
-                panel.pcolormesh(*self._mesh(step.marginal(column, row).grid(90)[0]), cmap=SHADES, rasterized=True)
+                heights = step.grid({names[j]: lines[names[j]] for j in (column, row)})[0]
+                mesh = panel.pcolormesh(*self._mesh(heights / heights.max()), cmap=SHADES, vmin=0, rasterized=True)
+                if (row, column) == (1, 0):
+                    axes[0, -1].figure.colorbar(
+                        mesh, cax=axes[0, -1].inset_axes((0.3, 0.1, 0.07, 0.8)), label="density / its peak"
+                    )
             if point is not None:
                 panel.plot(
                     point[column], 0 if column == row else point[row], "x", color=VERMILION, markersize=8, clip_on=False
@@ -165,42 +187,27 @@ class PosteriorPlots:
         return axes
 
     def diagnostics(self, ax: Any = None) -> np.ndarray:
-        """Surprise, effective atoms and repaired mass over time, with the flagged steps marked."""
-        found, times = self._shown.diagnostics(), self._times
-        names = [name for name in ("surprise", "effective_atoms", "repaired_mass") if name in found]
-        axes = grid_or_new(ax, len(names), 1, 9, 1.7 * len(names), sharex=True)[:, 0]
-        for panel, name in zip(axes, names, strict=True):
-            panel.plot(times, found[name], color=BLUE, linewidth=0.8)
-            panel.set_ylabel(name.replace("_", " "))
-        flags = (("outlier", VERMILION, "v"), ("lost", "k", "x"), ("outside_training", ORANGE, "s"))
-        for k, (name, colour, marker) in enumerate(flag for flag in flags if flag[0] in found):
-            flagged = times[found[name].to_numpy()]
-            axes[0].plot(
-                flagged,
-                np.full(len(flagged), 0.95 - 0.08 * k),
-                marker,
-                color=colour,
-                markersize=3,
-                transform=axes[0].get_xaxis_transform(),
-                label=name.replace("_", " "),
-            )
-        if "outlier" in found:
-            legend_above(axes[0])
-        self._label_time(axes[-1])
-        return axes
+        """Surprise, effective atoms and repaired mass over time, with the flagged steps marked.
+
+        A panel whose value never changes is left out.
+        """
+        return draw_diagnostics(self._shown.diagnostics(), ax)
 
     def animate(
         self, states: tuple[State, State] = (0, 1), truth: Any = None, ax: Axes | None = None, most: int = 200
     ) -> FuncAnimation:
         """The density in a plane, step by step. Show it with `to_jshtml()`, or `save("track.gif")`."""
         ax, pair, rows = axes_or_new(ax, 5, 4.5), self._pair(states), evenly(len(self._whole), most)
-        frames, times = self._whole.isel(time=rows).marginal(*pair).grid(100), self._whole.frame.axes["time"][rows]
+        plane, times = self._whole.isel(time=rows).marginal(*pair), self._whole.frame.axes["time"][rows]
         path = np.full((len(rows), len(self._columns)), np.nan) if truth is None else self._truth(truth)[rows]
-        mesh, (marker,) = ax.pcolormesh(*self._mesh(frames[0]), cmap=SHADES), ax.plot([], [], "x", color=VERMILION)
+        frames = plane.grid(self._axes(plane, pair, [self._wrapped(path[:, j], j) for j in pair], 100))
+        mesh = ax.pcolormesh(*self._mesh(frames[0]), cmap=SHADES, vmin=0, vmax=1)
+        colour_bar(ax, mesh, "density / its peak")
+        (marker,) = ax.plot([], [], "x", color=VERMILION)
         ax.set(xlabel=self._label(pair[0]), ylabel=self._label(pair[1]))
 
         def draw(k: int) -> list[Any]:
-            mesh.set(array=frames[k].to_numpy().T, clim=(0, frames[k].max().item()))
+            mesh.set_array(frames[k].to_numpy().T / (frames[k].max().item() or 1))
             marker.set_data(*([self._wrapped(path[k, j], j)] for j in pair))
             return [mesh, marker, ax.set_title(plain(f"time {times[k]}"))]
 
@@ -208,12 +215,23 @@ class PosteriorPlots:
 
     @property
     def _times(self) -> Array:
-        times = self._shown.frame.axes["time"]
-        if times.dtype.kind == "M":
-            return np.asarray(pd.DatetimeIndex(times).tz_localize(None))
-        if times.dtype.kind == "m":
-            return np.asarray(pd.TimedeltaIndex(times).total_seconds())
-        return times.to_numpy() if times.dtype.kind in "iuf" and times.is_monotonic_increasing else self._rows
+        return time_values(self._whole.frame.axes["time"])[self._rows]
+
+    def _axes(
+        self, marginal: Plottable, states: Sequence[int], truths: Sequence[Any], count: int, margin: float = 0.0
+    ) -> dict[str, Array]:
+        """Grid lines over the bulk of the `marginal` of some `states`, and over each one's true values, if any."""
+        space, lines = self._whole.space, {}
+        intervals, means = marginal.credible_interval(BULK).to_numpy(), marginal.mean().to_numpy()
+        for k, (j, truth) in enumerate(zip(states, truths, strict=True)):
+            low, high = bulk(intervals[:, k], means[:, k], None if truth is None else np.ravel(truth))
+            ends = np.array([low - margin * (high - low), high + margin * (high - low)])
+            if space.angles[j] and (abs(ends - space.centre[j]) > self._period(j) / 2).any():
+                ends = space.centre[j] + self._period(j) * np.array([-0.5, 0.5])
+            ends = ends.clip(space.limits[0][j], space.limits[1][j])
+            line = np.linspace(ends[0], ends[1], count)
+            lines[self._columns.names[j]] = self._columns.codes(j) if space.is_discrete[j] else line
+        return lines
 
     def _position(self, state: State) -> int:
         return self._columns.position(state, "the plot")
@@ -252,13 +270,16 @@ class PosteriorPlots:
     def _mesh(heights: Any) -> tuple[Array, Array, Array]:
         return heights[heights.dims[0]].to_numpy(), heights[heights.dims[1]].to_numpy(), heights.to_numpy().T
 
-    def _label_time(self, ax: Axes) -> None:
-        ax.set_xlabel("time")
-        if self._times.dtype.kind == "M":
-            ax.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))
-
     def _finished(self, ax: Axes, j: int) -> Axes:
         ax.set_ylabel(self._label(j))
-        self._label_time(ax)
+        label_time(ax, self._whole.frame.axes["time"], self._whole.frame.time_attrs)
         legend_above(ax)
         return ax
+
+
+def _cell_means(marginal: Plottable, ticks: Array) -> Array:
+    """The density (time, tick) averaged over each cell, from draws, as one this thin can fall between the ticks."""
+    spacing = ticks[1] - ticks[0]
+    edges = np.r_[ticks, ticks[-1] + spacing] - spacing / 2
+    draws = marginal.sample(CELL_DRAWS, 0).to_numpy()[..., 0]
+    return np.asarray(np.array([np.histogram(own, edges)[0] for own in draws]) / (CELL_DRAWS * spacing))

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from kbfilter.plots.style import CYCLE, GREY, axes_or_new, plain
+from kbfilter.plots.style import CYCLE, GREY, axes_or_new, legend_above, plain
 
 
 def calibration(report: xr.Dataset, ax: Axes | None = None) -> Axes:
@@ -14,7 +14,7 @@ def calibration(report: xr.Dataset, ax: Axes | None = None) -> Axes:
     for row, colour, marker in zip(report["level_coverage"], CYCLE, "os^", strict=False):
         ax.plot(report["level"], row, color=colour, marker=marker, label=row["estimator"].item())
     ax.set(xlabel="mass of the box", ylabel="share of rows with the truth inside")
-    ax.legend(frameon=False)
+    legend_above(ax)
     return ax
 
 
