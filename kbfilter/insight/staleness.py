@@ -1,6 +1,7 @@
 """A run's verdict with no truth: is it like the training runs, and if not, since when and in which channels?"""
 
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ import xarray as xr
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
+from kbfilter.core.memo import Memo
 from kbfilter.core.threads import one_thread
 from kbfilter.data.clock import Ticks
 from kbfilter.data.schema import Schema
 from kbfilter.embeddings.belief import Rows
-from kbfilter.insight.symptoms import SYMPTOMS, Limits, Yardstick, channels_of, window_means
+from kbfilter.insight.symptoms import SYMPTOMS, Limits, Yardstick, channels_of
 from kbfilter.models.kept import KeptRows
 
 LEAST_ROWS, LEAST_TRAINING_ROWS = 20, 100
@@ -37,10 +39,17 @@ class Reference:
         is_logged = np.isfinite(np.c_[cells, kept.states]).any(1)  # the rest only fill gaps in time
         if (count := int(is_logged.sum())) < LEAST_TRAINING_ROWS:
             raise InputError(f"check needs a model with {LEAST_TRAINING_ROWS} training rows, and this one has {count}")
-        angles = np.r_[schema.observations.space.angles, schema.controls.space.angles]
+        spaces = schema.observations.space, schema.controls.space
+        angles = np.concatenate([space.angles for space in spaces])
+        zeros = np.concatenate([-space.centre / space.scale for space in spaces])
         with one_thread():
-            fitted = Yardstick.fit(cells[is_logged], angles, kept.elapsed[is_logged], kept.folds[is_logged])
+            fitted = Yardstick.fit(cells[is_logged], angles, zeros, kept.elapsed[is_logged], kept.folds[is_logged])
         return cls(schema.observations.columns.names + schema.controls.columns.names, *fitted)
+
+    @cached_property
+    def _limits(self) -> Memo[int, Limits]:
+        """By the window's length."""
+        return Memo(8)
 
     def check(self, rows: Rows, ticks: Ticks, times: "pd.Index[Any]") -> xr.Dataset:
         """See `KernelBayesFilter.check`. The arguments are what a tracker prepares of one run."""
@@ -50,8 +59,8 @@ class Reference:
         window = min(int(np.clip(self.symptoms.shape[1] // TRAINING_WINDOWS, LEAST_ROWS, LONGEST_WINDOW)), len(cells))
         with one_thread():
             symptoms = self.yardstick(cells, elapsed)
-        limits = Limits.of(self.symptoms, window)
-        distances = limits.distances(window_means(symptoms, window))
+        limits = self._limits.get(window, partial(Limits.of, self.symptoms))
+        distances = limits.distances(symptoms, window)
         columns = channels_of(self.yardstick.angles)
         owned = [np.flatnonzero(columns == channel) for channel in range(len(self.names))]
         by_row = np.column_stack([abs(distances[..., own]).max((0, 2)) for own in owned])

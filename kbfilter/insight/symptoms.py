@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.ndimage import uniform_filter1d
 
 from kbfilter.core.arrays import Array, blocks
 from kbfilter.embeddings.space import lift
 from kbfilter.insight.relations import MOST_FEATURES, Relations
 
 WILD = 30.0  # standard deviations, at which a reading is capped
-LEAST_FILLED = 0.1  # of a window's rows, for it to have an average
+CROWDING, FEW_COLUMNS = 0.2, 4  # among more columns, one is likelier to stray by chance, so the limits grow
+ENOUGH_WINDOWS = 12  # a channel that training read in fewer gets wider limits
 SLIGHT = 0.1  # a change this small, in typical changes, counts for little
 RARE = 0.02  # the share of the training windows that is left out at each end
 CHANCE = 2.0  # standard errors that the averages of independent rows reach
@@ -37,6 +37,7 @@ SYMPTOMS = (
     Symptom("no longer moves with the others", "", 0.15, margin=2.5),  # it is bounded, so it has no long tail
     Symptom("is below its training range", "is above its training range", 0.1),
     Symptom("is smoother than in training, or stuck", "is rougher than in training", 0.2),
+    Symptom("", "has a sign that it never had in training", 0.4),
     Symptom("", "is missing more than in training", 0.5, margin=CHANCE_MARGIN),
 )
 
@@ -69,6 +70,8 @@ class Yardstick:
     angles: Array  # (channel,)
     centre: Array  # (column,)
     scale: Array  # (column,)
+    zeros: Array  # (column,) the user's 0, once standardised
+    signs: Array  # (column,) 1 if training was never below it, −1 if never above, and otherwise 0
     step: Array  # (column,) the typical size of a change
     error: Array  # (column,) the typical size of a held-out error
     patience: Array  # (column,) the longest gap that was common
@@ -76,8 +79,11 @@ class Yardstick:
     changes: Relations
 
     @classmethod
-    def fit(cls, cells: Array, angles: Array, elapsed: Array, folds: Array) -> tuple["Yardstick", Array]:
-        """From training `cells` (row, channel). Also returns their held-out symptoms (symptom, row, column)."""
+    def fit(cls, cells: Array, angles: Array, zeros: Array, elapsed: Array, folds: Array) -> tuple["Yardstick", Array]:
+        """From training `cells` (row, channel), in which the user's 0 is at `zeros` (channel,).
+
+        Also returns their held-out symptoms (symptom, row, column).
+        """
         lifted = np.ma.masked_invalid(lift(cells.T.astype(float), angles).T)
         centre = lifted.mean(0).filled(0.0)
         deviations = lifted.std(0).filled(0.0)
@@ -89,7 +95,12 @@ class Yardstick:
         levels, expected = Relations.fit(readings.values, readings.starts, folds, channels)
         changes, expected_changes = Relations.fit(_tamed(readings.changes / step), readings.starts, folds, channels)
         error = np.maximum(abs(readings.values - expected).mean(0), 1e-3)
-        yardstick = cls(angles, centre, scale, step, error, patience, levels, changes)
+        zeros = (zeros[channels] - centre) / scale
+        above, below = (
+            (side * (lifted - centre) / scale > side * zeros + 1e-3).filled(False).any(0) for side in (1, -1)
+        )
+        signs = (above.astype(int) - below) * ~angles[channels]
+        yardstick = cls(angles, centre, scale, zeros, signs, step, error, patience, levels, changes)
         return yardstick, yardstick._symptoms(readings, expected, expected_changes)
 
     def __call__(self, cells: Array, elapsed: Array) -> Array:
@@ -117,6 +128,7 @@ class Yardstick:
             np.where(is_comparable, agreement, np.nan),
             np.where(is_read, readings.values, np.nan),
             np.where(is_read, np.log(2 * SLIGHT + abs(readings.changes / self.step)), np.nan),
+            np.where(is_read, self.signs * (readings.values - self.zeros) < -1e-3, np.nan),
             ~is_read,
         ]
         return np.array(symptoms, np.float32)
@@ -132,13 +144,19 @@ def _tamed(changes: Array) -> Array:
 
 
 def window_means(symptoms: Array, window: int) -> Array:
-    """(symptom, row, column) over the `window` rows around each; near an end, over the first or the last so many."""
-    rows = symptoms.shape[1]
-    is_known = np.isfinite(symptoms)
-    filled = uniform_filter1d(is_known.astype(np.float32), window, axis=1)
-    sums = uniform_filter1d(np.nan_to_num(symptoms), window, axis=1)
-    means = np.where(filled >= LEAST_FILLED, sums / filled.clip(LEAST_FILLED), np.nan)
-    return np.asarray(means[:, np.arange(rows).clip(window // 2, rows - 1 - (window - 1) // 2)])
+    """(symptom, row, column) over the `window` known values around each row, or all if there are fewer.
+
+    So a channel that is read only now and then has longer windows. It is NaN where none is known.
+    """
+    means = np.full(symptoms.shape, np.nan, np.float32)
+    for kind, column in np.argwhere(np.isfinite(symptoms).any(1)):
+        is_known = np.isfinite(symptoms[kind, :, column])
+        values = symptoms[kind, is_known, column]
+        length = min(window, len(values))
+        sums = np.r_[0, values.cumsum(dtype=float)]
+        firsts = (is_known.cumsum() - 1 - length // 2).clip(0, len(values) - length)
+        means[kind, :, column] = (sums[firsts + length] - sums[firsts]) / length
+    return means
 
 
 class Limits(NamedTuple):
@@ -159,21 +177,25 @@ class Limits(NamedTuple):
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of columns that are all NaN
             lowest, usual, highest = np.nanquantile(means, [RARE, 0.5, 1 - RARE], axis=1, keepdims=True)
         known = np.ma.masked_invalid(training)
-        counts = window * known.count(1, keepdims=True).clip(1) / training.shape[1]
-        chance = CHANCE * known.std(1, keepdims=True) / np.sqrt(counts)
-        chance = chance.filled(np.nan)
+        chance = CHANCE * known.std(1, keepdims=True).filled(np.nan) / np.sqrt(window)
+        scarcity = np.sqrt(np.maximum(ENOUGH_WINDOWS * window / known.count(1, keepdims=True).clip(1), 1))
+        crowding = 1 + CROWDING * np.log(max(training.shape[2] / FEW_COLUMNS, 1))
         margins = np.reshape([symptom.margin for symptom in SYMPTOMS], (-1, 1, 1))
 
         def reach(furthest: Array, meanings: list[str]) -> Array:
             least = np.where([bool(text) for text in meanings], [symptom.least for symptom in SYMPTOMS], np.inf)
             found = CHANCE_MARGIN * chance + margins * np.maximum(furthest - chance, 0)
-            return np.asarray(np.maximum(found, least[:, None, None]))
+            return np.asarray(np.maximum(crowding * scarcity * found, least[:, None, None]))
 
         below = reach(usual - lowest, [symptom.low for symptom in SYMPTOMS])
         above = reach(highest - usual, [symptom.high for symptom in SYMPTOMS])
         return cls(usual, below, above)
 
-    def distances(self, means: Array) -> Array:
-        """Signed, and in units of the limit on that side; 0 where a window says nothing."""
-        gaps = means - self.usual
+    def distances(self, symptoms: Array, window: int) -> Array:
+        """Of a run's windows (symptom, row, column): signed, and in units of the limit on that side.
+
+        A mean of n values, fewer than a window, has its distance shrunk by √(n / window).
+        """
+        gaps = window_means(symptoms, window) - self.usual
+        gaps *= np.sqrt(np.minimum(np.isfinite(symptoms).sum(1, keepdims=True) / window, 1))
         return np.asarray(np.nan_to_num(gaps / np.where(gaps < 0, self.below, self.above)))

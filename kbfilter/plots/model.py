@@ -13,6 +13,7 @@ from kbfilter.data.fitted import Fitted
 from kbfilter.data.schema import Role
 from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.embeddings.space import wrap
+from kbfilter.filters.points.analogue import Analogues
 from kbfilter.filters.protocol import Forecaster
 from kbfilter.plots.style import BLUE, GREY, axes_or_new, legend_above, plain
 
@@ -27,6 +28,8 @@ class ModelPlots:
     def __init__(self, fitted: Fitted) -> None:
         self._schema, self._filter = fitted.schema, fitted.sensing or fitted.ensemble.lead
         self._states = fitted.ensemble.region.states
+        # Analogues move any state that they are given to the nearest training state.
+        self._is_on_examples = isinstance(getattr(self._filter, "transition", None), Analogues)
 
     def motion(
         self,
@@ -43,11 +46,11 @@ class ModelPlots:
         before, after = np.concatenate([path[:-1] for path in paths]), np.concatenate([path[1:] for path in paths])
         drives = np.concatenate([self._schema.controls.read(run)[1:] for run in runs])
         rows = self._some(before)
-        drawn = np.array([self._moved(before[row], drives[row], int(row), rng) for row in rows])
+        origins, drawn = np.stack([self._moved(before[row], drives[row], int(row), rng) for row in rows], 1)
         j = role.columns.position(state, "state")
         changes = [
             role.space.difference(end, start)[:, j] * role.space.scale[j]
-            for start, end in ((before, after), (before[rows], drawn))
+            for start, end in ((before, after), (origins, drawn))
         ]
         return self._compared(
             ax, before, rows, j if against is None else against, *changes, "change in " + _label(role, j)
@@ -85,6 +88,8 @@ class ModelPlots:
         levels = np.array([self._sensed(place, k, j) for place in places])
         levels[1:][role.space.angles[j] & (abs(np.diff(levels[:, 0])) > np.pi)] = np.nan  # no line across the seam
         mean, low, high = levels.T * role.space.scale[j] + role.space.centre[j]
+        if role.space.centre[j] == 0 and role.space.scale[j] == 1 and not role.space.angles[j]:
+            mean, low = mean.clip(0), low.clip(0)  # counts, which alone are left unscaled
         along = places * state_role.space.scale[k] + state_role.space.centre[k]
         if is_curve:
             ax.fill_between(along, low, high, color=BLUE, alpha=0.2, linewidth=0, label="90% of readings")
@@ -98,20 +103,24 @@ class ModelPlots:
         return ax
 
     def _moved(self, state: Array, control: Array, row: int, rng: np.random.Generator) -> Array:
+        """Where the filter takes the `state` to be, and one draw of where it goes next."""
         rows = replace(self._empty(2), controls=np.array([control, control]), numbers=np.array([row, row + 1]))
-        points, weights = self._filter.run(self._at(state), rows)[0].cloud[1:].atoms()
-        return _draw(Belief(points[0], weights[0]), rng)
+        cloud = self._filter.run(self._at(state), rows)[0].cloud
+        points, weights = cloud[1:].atoms()
+        origin = cloud[:1].mean()[0] if self._is_on_examples else state
+        return np.array([origin, _draw(Belief(points[0], weights[0]), rng)])
 
     def _sensed(self, place: float, state: int, channel: int) -> Array:
         """The mean reading, and the ends of its central 90%, where one `state` is at `place`."""
         assert isinstance(self._filter, Forecaster)
         gaps = abs(self._states[:, state] - place)
         points = self._states[gaps <= np.quantile(gaps, NEIGHBOURS)]
-        points[:, state] = place
+        if not self._is_on_examples:
+            points[:, state] = place
         draws = next(self._filter.observe(self._filter.start(Belief.even(points.T)), self._empty(1), 0))
         readings, weights = draws.points[channel].astype(float), draws.weights.clip(0).astype(float)
         if np.isnan(readings).any():
-            raise InputError("the model makes no use of this channel, as it was constant or a copy of another")
+            raise InputError(f"the model of the sensor leaves out {self._schema.observations.columns.names[channel]}")
         if self._schema.observations.space.angles[channel]:
             mean = np.angle(np.exp(1j * readings) @ weights)
             readings = mean + wrap(readings - mean)

@@ -75,7 +75,7 @@ def check_figure(found: xr.Dataset) -> Figure:
 
 
 def report_page(title: str, model: str, learned: str, report: xr.Dataset, posterior: Plottable, truth: Any) -> str:
-    """`model` is plain text, and `learned` is HTML that is already escaped. `posterior` and `truth` are those of the first run."""
+    """`model` is plain text, and `learned` is escaped HTML. `posterior` and `truth` are those of the first run."""
     states = range(min(report.sizes["state"], MOST_PANELS))
     opening = posterior.isel(time=slice(REPORT_STEPS))
     truth = as_path(truth, posterior.frame, posterior.space)[:REPORT_STEPS]

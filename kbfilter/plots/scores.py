@@ -12,7 +12,7 @@ def calibration(report: xr.Dataset, ax: Axes | None = None) -> Axes:
     ax = axes_or_new(ax, 4.5, 3.8)
     ax.axline((0.5, 0.5), slope=1, color=GREY, linewidth=0.8, linestyle=":")
     for row, colour, marker in zip(report["level_coverage"], CYCLE, "os^", strict=False):
-        ax.plot(report["level"], row, color=colour, marker=marker, label=row["estimator"].item())
+        ax.plot(report["level"], row, color=colour, marker=marker, markersize=4, label=row["estimator"].item())
     ax.set(xlabel="mass of the box", ylabel="share of rows with the truth inside")
     legend_above(ax)
     return ax
