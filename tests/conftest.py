@@ -1,10 +1,17 @@
 import matplotlib
 import pytest
+from matplotlib import pyplot
 
 import kbfilter as kb
 from kbfilter import simulators
 
 matplotlib.use("Agg")
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    pyplot.close("all")
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from matplotlib.figure import Figure
 from references import rmse, wander
 
 import kbfilter as kb
@@ -77,12 +78,43 @@ def test_evaluate_and_its_report(run, folder):
     assert scores["nll"] < scores["baselines"]["kalman decoder"]["nll"] and 0.8 < scores["coverage"] < 1
     page = (folder / "report.html").read_text("utf-8")
     assert "&lt;b&gt;long" in page and "<b>" not in page and "://" not in page
+    assert page.index("Verdict") < page.index("Scores") and "NaN" not in page and "accuracy" not in page
 
 
 def test_plot(run, folder):
     run("filter model.nc test.csv -o drawn.nc")
     run("plot drawn.nc --truth test.csv --run short")
     assert (folder / "drawn.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("name", ["part.nc", "part.csv"])
+def test_plot_takes_a_state_and_a_range_of_time(run, monkeypatch, name):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, path: figures.append(figure) or path.touch())
+    run(f"filter model.nc test.csv -o {name}")
+    run(f"plot {name} --truth test.csv --state x_level --start 10 --end 29")
+    lines = {line.get_label(): line.get_xydata() for line in figures[0].axes[0].lines}
+    np.testing.assert_allclose(lines["truth"], np.c_[10:30, pd.read_csv("test.csv")["x_level"][10:30]])
+    np.testing.assert_allclose(lines["MAP"][:, 0], np.arange(10, 30))
+    run(f"plot {name} --kind diagnostics --run short")
+    assert len(figures[1].axes[0].lines[0].get_xdata()) == 20
+    assert "no state 'speed'" in run(f"plot {name} --state speed", 2).err
+    assert "runs from 0 to 129" in run(f"plot {name} --start 500", 2).err
+    assert "not a kbfilter result" in run("plot test.csv", 2).err
+
+
+def test_show_prints_the_explanation(run):
+    assert run("show model.nc").out.strip() == str(kb.load("model.nc").explain())
+
+
+def test_check_has_an_exit_status(run, folder):
+    assert run("check model.nc test.csv").out.count("is like the training runs") == 2
+    table = pd.read_csv("test.csv")
+    table.loc[50:129, "y_sensor0"] *= -1
+    table.to_csv("flipped.csv", index=False)
+    long, short = json.loads(run("check model.nc flipped.csv --json --plot check.png", 1).out)["runs"]
+    assert long["is_stale"] and abs(long["since"] - 50) < 5 and short["since"] is None
+    assert (folder / "check.png").stat().st_size > 10_000
 
 
 def test_named_columns_angles_bounds_and_sentinels(run, folder):

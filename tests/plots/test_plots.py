@@ -1,14 +1,9 @@
 import numpy as np
 import pytest
 from matplotlib import pyplot
+from matplotlib.patches import Rectangle
 
 import kbfilter as kb
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    pyplot.close("all")
 
 
 def drawn(ax, label):
@@ -35,10 +30,32 @@ def test_pictures_show_the_posteriors_own_numbers(linear):
 
 def test_the_models_draws_match_the_data(growth):
     model, test = growth
-    states, readings = drawn(model.plot.sensor(test.states, test.observations), "drawn from the model").T
-    assert np.std(readings - states**2 / 20) == pytest.approx(1, abs=0.15)
+    ax = model.plot.sensor(test.states, test.observations)
+    states, readings = drawn(ax, "learned curve").T
+    np.testing.assert_allclose(readings, states**2 / 20, atol=0.4)
+    states, edges = ax.collections[0].get_paths()[0].vertices.T
+    assert np.median(abs(edges - states**2 / 20)) == pytest.approx(1.645, rel=0.15)  # the noise has an sd of 1
     ax = model.plot.motion(test.states, test.controls)
     assert np.std(drawn(ax, "drawn from the model")[:, 1] - drawn(ax, "data")[:, 1]) == pytest.approx(20**0.5, rel=0.15)
+
+
+def test_limits_follow_the_bulk_and_not_a_vague_first_row():
+    rng = np.random.default_rng(0)
+    path = np.c_[np.linspace(0, 10, 40), np.linspace(0, 5, 40)]
+    widths = np.r_[300, np.full(39, 0.2)]
+    clouds = [kb.Embedding(rng.normal(point, width, (100, 2))) for point, width in zip(path, widths, strict=True)]
+    posterior = kb.recover(clouds)
+    track, density = posterior.plot.track(truth=path), posterior.plot.density(0, path)
+    for low, high in (track.get_xlim(), density.get_ylim()):
+        assert -2 < low < 0 and 10 < high < 12
+    assert max(box.get_width() for box in track.patches if isinstance(box, Rectangle)) < 2
+    assert density.collections[0].colorbar.ax.get_ylabel() == "density"
+
+
+def test_a_density_thinner_than_a_cell_is_still_drawn():
+    rng = np.random.default_rng(0)
+    posterior = kb.recover([kb.Embedding(rng.normal(place, 0.001, 50)) for place in rng.uniform(0, 1000, 10)])
+    assert (posterior.plot.density().collections[0].get_array().max(0) > 0.1).all()
 
 
 def test_score_pictures(growth):
