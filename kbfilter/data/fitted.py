@@ -16,13 +16,14 @@ from kbfilter.data.clock import Moment
 from kbfilter.data.schema import Schema
 from kbfilter.data.training import Usage
 from kbfilter.embeddings.belief import Belief, Rows
+from kbfilter.filters import explanations
 from kbfilter.filters.baselines import KalmanDecoder
 from kbfilter.filters.ensemble import Ensemble, Progress
-from kbfilter.filters.known import Offsets
+from kbfilter.filters.faults.offsets import Offsets
 from kbfilter.filters.protocol import Filter
 from kbfilter.filters.series.blend import follows_series
 from kbfilter.recovery.estimate import Estimate
-from kbfilter.recovery.series import lightened
+from kbfilter.recovery.series import at_steps, lightened
 from kbfilter.selection.mixing import Candidate
 
 CHUNK = 1024  # rows
@@ -55,14 +56,11 @@ class Fitted:
         """The estimates at the rows `shown`. Returns where the run has then got to."""
         held = 0
         for chunk in blocks(len(rows), 1, CHUNK):
-            part, progress = self.ensemble.run(progress, rows[chunk])
-            if len(shown) < len(rows):
-                if not len(own := shown[slice(*shown.searchsorted([chunk.start, chunk.stop]))]):
-                    continue
-                part = part[own - chunk.start]
-            held += part.bytes
-            on_rows(len(part))
-            yield lightened(part, held)
+            parts, progress = explanations.run(self.ensemble, progress, rows[chunk])
+            for part in at_steps(parts, shown, chunk.start) if len(shown) < len(rows) else parts:
+                held += part.bytes
+                on_rows(len(part))
+                yield lightened(part, held)
         return progress
 
     @property

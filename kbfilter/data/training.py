@@ -16,6 +16,7 @@ from kbfilter.data.resampling import on_one_grid
 from kbfilter.data.schema import Role, Schema
 from kbfilter.data.sequences import Run
 from kbfilter.data.splitting import ticks_of
+from kbfilter.data.wild import are_counts, wild_cells
 from kbfilter.embeddings.belief import Rows
 from kbfilter.embeddings.space import Space
 from kbfilter.models.examples import Examples
@@ -23,7 +24,6 @@ from kbfilter.selection.thresholds import MOST_CLASSES
 
 LEAST_ROWS, LEAST_SERIES_ROWS = 8, 4
 EMPTY_ROWS = 20_000  # room for gaps, however short the data
-WILDNESS = {"states": 3, "observations": 5, "controls": 100}  # widths beyond the middle 98% of a column
 SIZE_LIMITS = {"states": "state coordinates", "observations": "observation channels", "controls": "controls"}
 
 Periods = Mapping[str | int, float] | None
@@ -91,7 +91,7 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
 
     spaces = {role: Space.around(values[role], periods[role], bounds if role == "states" else None) for role in values}
     spaces["states"] = columns["states"].discretised(spaces["states"])
-    counts = _is_count(values["observations"]) & np.isnan(periods["observations"])
+    counts = are_counts(values["observations"]) & np.isnan(periods["observations"])
     readings = spaces["observations"]
     spaces["observations"] = replace(
         readings, centre=readings.centre * ~counts, scale=np.where(counts, 1, readings.scale)
@@ -206,8 +206,7 @@ def _clean(values: dict[str, Array], periods: dict[str, Array], bounds: Array, i
     is_incomplete = np.isnan(states).any(1)
     is_outside = ((states < bounds[:, 0]) | (states > bounds[:, 1])).any(1) & ~is_incomplete
     states[is_incomplete | is_outside] = np.nan
-    wild = {role: _is_wild(table, WILDNESS[role]) & np.isnan(periods[role]) for role, table in values.items()}
-    wild["states"] &= ~is_discrete
+    wild = wild_cells(values, {role: np.isfinite(own) for role, own in periods.items()}, is_discrete)
     states[wild["states"].any(1)] = np.nan
     for role in ("observations", "controls"):
         values[role][wild[role]] = np.nan
@@ -219,34 +218,6 @@ def _clean(values: dict[str, Array], periods: dict[str, Array], bounds: Array, i
         "wild controls": wild["controls"].sum(),
     }
     return {reason: int(count) for reason, count in counts.items() if count}
-
-
-def _is_wild(table: Array, widths: float) -> Array:
-    wild = np.zeros(table.shape, bool)
-    for flags, column, is_count in zip(wild.T, table.T, _is_count(table), strict=True):
-        if len(known := np.sort(column[np.isfinite(column)])) >= LEAST_ROWS:
-            trimmed = 1 + len(known) // 100
-            low, high = known[trimmed], known[-1 - trimmed]
-            reach = widths * (high - low) + 100 * is_count
-            is_far = (reach > 0) & ((column < low - reach) | (column > high + reach))
-            flags[:] = is_far & ~_is_regime(column, is_far)
-    return wild
-
-
-def _is_regime(column: Array, is_far: Array) -> Array:
-    """Far values are a rare regime if they last long, or last a little and come back, and are not one stuck value."""
-    far, is_regime = np.flatnonzero(is_far), np.zeros(len(column), bool)
-    spells = np.split(far, np.flatnonzero(np.diff(far) > 1) + 1)
-    spells = [rows for rows in spells if len(rows) > 2 and np.ptp(column[rows])]
-    levels = np.array([np.median(column[rows]) for rows in spells]) - (np.nanmedian(column) if spells else 0)
-    for rows, level in zip(spells, levels, strict=True):
-        is_regime[rows] = len(rows) >= LEAST_ROWS or (abs(levels - level) < abs(level) / 2).sum() > 1
-    return is_regime
-
-
-def _is_count(table: Array) -> Array:
-    is_whole = (np.isnan(table) | ((table >= 0) & (table == table.round()))).all(0)
-    return np.asarray(is_whole & ((table > 1e4).mean(0) < 0.01))
 
 
 def _ticks(clock: Clock, runs: Sequence[Run]) -> Ticks:

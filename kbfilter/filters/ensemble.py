@@ -6,16 +6,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.special import expit, logit
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.embeddings.space import Space
 from kbfilter.filters.calibrator import Calibrator
-from kbfilter.filters.health.novelty import Novelty
-from kbfilter.filters.health.screen import Screen, Screened, ScreenState
-from kbfilter.filters.known import Offsets
+from kbfilter.filters.faults.diagnosis import FaultModel, FaultState, View
+from kbfilter.filters.faults.offsets import Offsets
 from kbfilter.filters.monitor import OUTLIER
+from kbfilter.filters.novelty import Novelty
 from kbfilter.filters.protocol import Filter, Trace
 from kbfilter.recovery.estimate import Pending, Region, Stored
 
@@ -31,9 +32,32 @@ class Progress:
     misfits: Array  # (member,) see `Calibrator`
     alarm: float = 0.0
     streak: float = 0.0  # the share of the recent rows that were under alarm
-    screen: ScreenState | None = None
+    faults: FaultState | None = None
     novelty: Array | None = None
     offsets: Offsets | None = None
+    dispute: "Dispute | None" = None  # while there is one, the rest is of the branch that believes the readings
+
+    def settled(self) -> "Progress":
+        """The likelier branch alone."""
+        if self.dispute and self.dispute.weight > 0.5:
+            return replace(self.dispute.branch, faults=self.faults, offsets=self.offsets)
+        return replace(self, dispute=None)
+
+
+@stored("dispute")
+@dataclass(frozen=True)
+class Dispute:
+    """The branch of a run that doubts some readings, and how it stands. See `explanations`."""
+
+    branch: Progress
+    chance: float = 0.0  # of the fault, from the readings alone
+    evidence: float = 0.0  # nats that the filters have added to its log odds
+    quiet: int = 0  # observed rows since a reading was last disputed
+    compared: int = 0  # rows so far that had an undisputed reading
+
+    @property
+    def weight(self) -> float:
+        return float(expit(logit(self.chance) + self.evidence))
 
 
 @stored("ensemble")
@@ -46,7 +70,7 @@ class Ensemble:
     space: Space
     region: Region
     log_scales: Array  # (channel,) of the observations, to give likelihoods in the user's units
-    screen: Screen | None = None
+    faults: FaultModel | None = None
     novelty: Novelty | None = None
 
     @property
@@ -62,38 +86,24 @@ class Ensemble:
         return Progress(
             tuple(member.start(prior) for member in self.members),
             np.zeros(len(self.members)),
-            screen=self.screen.start() if self.screen else None,
+            faults=self.faults.start() if self.faults else None,
             novelty=self.novelty.start() if self.novelty else None,
         )
 
-    def run(self, progress: Progress, rows: Rows) -> tuple[Pending, Progress]:
-        seen, views, progress = self.screened(progress, rows)
-        traces, progress = self.traced(progress, views)
-        return self.combine(traces, rows, seen, progress)
+    def run(self, progress: Progress, rows: Rows, view: View | None = None) -> tuple[Pending, Progress]:
+        """Under one `view` of the rows, which by default takes them as they are. `explanations` weighs the views."""
+        view = view or View(rows)
+        traces, progress = self.traced(progress, view)
+        return self.combine(traces, rows, view, progress)
 
-    def screened(self, progress: Progress, rows: Rows) -> tuple[Screened, list[Rows], Progress]:
-        """What the screen makes of the rows, each member's view of them, and `progress` with those checks moved on.
+    def shown(self, view: View) -> list[Rows]:
+        """The rows that each member gets."""
+        return [view.corrected if member.has_sensor else view.rows for member in self.members]
 
-        Offsets are measured against a model of the sensor. A member that has none keeps the readings as they came,
-        since its own hidden errors take up an offset.
-        """
-        corrected, offsets, screen = rows, progress.offsets, progress.screen
-        if offsets and self.sensing:
-            corrected, offsets = offsets.run(rows, self.sensing, self.region.states, self.space)
-        seen = Screened(corrected)
-        if self.screen and screen:
-            seen, screen = self.screen.run(screen, corrected)
-        raw = seen.rows
-        if corrected is not rows:
-            raw = replace(raw, observations=np.where(np.isnan(raw.observations), np.nan, rows.observations))
-        views = [seen.rows if member.has_sensor else raw for member in self.members]
-        return seen, views, replace(progress, screen=screen, offsets=offsets)
-
-    def traced(self, progress: Progress, views: Sequence[Rows]) -> tuple[Sequence[Trace], Progress]:
-        """Each member's trace of its view of the rows, and the progress with the members' new states."""
-        runs = [
-            member.run(state, view) for member, state, view in zip(self.members, progress.states, views, strict=True)
-        ]
+    def traced(self, progress: Progress, view: View) -> tuple[Sequence[Trace], Progress]:
+        """Each member's trace, and the progress with the members' new states."""
+        each = zip(self.members, progress.states, self.shown(view), strict=True)
+        runs = [member.run(state, rows) for member, state, rows in each]
         traces, states = zip(*runs, strict=True)
         return traces, replace(progress, states=states)
 
@@ -101,22 +111,21 @@ class Ensemble:
         """A result of no steps, for `rows` that are empty."""
         return self.run(self.start(), rows.blank())[0].stored()[np.zeros(0, int)]
 
-    def combine(
-        self, traces: Sequence[Trace], rows: Rows, seen: Screened, progress: Progress
-    ) -> tuple[Pending, Progress]:
-        """The mix of the members' traces of the rows `seen`; and `progress` with its alarms brought up to date."""
+    def combine(self, traces: Sequence[Trace], rows: Rows, view: View, progress: Progress) -> tuple[Pending, Progress]:
+        """The mix of the members' traces of a `view`; and `progress` with its alarms brought up to date."""
         clouds = tuple(trace.cloud for trace in traces)
         log_likelihoods = np.array([trace.log_likelihood for trace in traces])
-        is_present = seen.rows.observations == seen.rows.observations
+        is_present = view.rows.observations == view.rows.observations
         present = is_present.sum(1)
         in_units = np.full(len(rows), np.nan)
         if self.lead.has_density:
             in_units = np.where(present, log_likelihoods[0] - is_present.dot(self.log_scales), np.nan)
         handicaps = None
-        if seen.growth is not None:
-            # A wider density is lower, which is no surprise. Members that cannot discount the noise count for less.
-            log_likelihoods += np.outer(self._heeds_noise, 0.5 * np.log(seen.growth).sum(1))
-            handicaps = np.where(self._heeds_noise, 1, seen.growth.mean(1, keepdims=True))
+        if view.growth is not None:  # a wider density is lower, which is no surprise
+            log_likelihoods += np.outer(self._heeds_noise, 0.5 * (np.log(view.growth) * is_present).sum(1))
+            if view.suspects is not None:  # members that cannot discount a faulty channel's noise count for less
+                growth = np.where(view.suspects, view.growth, 1).mean(1, keepdims=True)
+                handicaps = np.where(self._heeds_noise, 1, growth)
 
         calibrator = self.calibrator
         signs = calibrator.signs(progress.misfits, clouds, log_likelihoods, present)
@@ -125,12 +134,12 @@ class Ensemble:
             log_likelihoods[0], present, progress.alarm, progress.streak, self._finds_itself
         )
         recorded = {
-            "observed_channels": present if seen.rows is rows else np.isfinite(rows.observations).sum(1),
+            "observed_channels": present if view.rows is rows else np.isfinite(rows.observations).sum(1),
             "log_likelihood": in_units,
             "surprise": watched.surprise,
             "outlier": watched.surprise > OUTLIER,
             "lost": watched.alarms > calibrator.monitor.limit,
-        } | seen.diagnostics()
+        } | suspect_diagnostics(view)
         lost = np.minimum(watched.lost * mix.shares[:, 0], MOST_LOST)  # the others may well be on track
         novelty = progress.novelty
         if self.novelty and novelty is not None:
@@ -151,3 +160,12 @@ class Ensemble:
     @cached_property
     def _heeds_noise(self) -> Array:
         return np.array([member.heeds_extra_noise for member in self.members])
+
+
+def suspect_diagnostics(view: View) -> dict[str, Array]:
+    """How many channels are suspect at each row, and the position of the first, or −1."""
+    if view.suspects is None:
+        counts = np.zeros(len(view.rows), int)
+        return {"suspect_channels": counts, "suspect_channel": counts - 1}
+    counts = view.suspects.sum(1)
+    return {"suspect_channels": counts, "suspect_channel": np.where(counts, view.suspects.argmax(1), -1)}

@@ -10,7 +10,9 @@ from kbfilter.core.errors import InputError
 from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import Space
+from kbfilter.filters import explanations
 from kbfilter.filters.ensemble import Ensemble, Progress
+from kbfilter.filters.faults.diagnosis import NEGLIGIBLE
 from kbfilter.filters.protocol import Forecaster
 from kbfilter.recovery.cloud import Points
 from kbfilter.recovery.estimate import Estimate, Pending
@@ -21,9 +23,9 @@ def forecast_states(ensemble: Ensemble, progress: Progress, rows: Rows) -> list[
     parts: list[Estimate] = []
     held = 0
     for chunk in blocks(len(rows), 1, 1024):
-        part, progress = ensemble.run(progress, rows[chunk])
-        held += part.bytes
-        parts.append(lightened(part, held))
+        found, progress = explanations.run(ensemble, progress, rows[chunk])
+        held += sum(part.bytes for part in found)
+        parts += [lightened(part, held) for part in found]
     return parts
 
 
@@ -42,12 +44,17 @@ def forecast_observations(
 
 def _expected(ensemble: Ensemble, progress: Progress, rows: Rows, seed: int) -> Iterator[Belief]:
     """The observation at each row, from the members that have a likelihood, by their shares."""
+    branches = [(progress, 1.0, 1 - NEGLIGIBLE)]
+    if dispute := progress.dispute:
+        branches = [(progress, 1 - dispute.weight, 1 - NEGLIGIBLE), (dispute.branch, dispute.weight, NEGLIGIBLE)]
+    chances, sizes = progress.offsets.present if progress.offsets else (np.zeros(1), np.zeros(1))
     streams, offsets, shares = [], [], []
-    for member, state, share in zip(ensemble.members, progress.states, ensemble.calibrator.shares, strict=True):
-        if isinstance(member, Forecaster) and (member.has_density or member is ensemble.lead):
-            streams.append(member.observe(state, rows, seed))
-            offsets.append(progress.offsets.present[:, None] if progress.offsets and member.has_sensor else 0)
-            shares.append(share)
+    for branch, weight, least_chance in branches:
+        for member, state, share in zip(ensemble.members, branch.states, ensemble.calibrator.shares, strict=True):
+            if isinstance(member, Forecaster) and (member.has_density or member is ensemble.lead):
+                streams.append(member.observe(state, rows, seed))
+                offsets.append((sizes * (chances > least_chance) * member.has_sensor)[:, None])
+                shares.append(weight * share)
     for beliefs in zip(*streams, strict=True):
         points = [np.nan_to_num(belief.points) + offset for belief, offset in zip(beliefs, offsets, strict=True)]
         weights = [share / sum(shares) * belief.weights for belief, share in zip(beliefs, shares, strict=True)]

@@ -141,5 +141,15 @@ def useful_channels(observations: Array) -> Array:
     """The rows of `observations` (channel, row) that vary, and are not copies of an earlier one."""
     known = np.ma.masked_invalid(observations)
     varies = (known.max(1) > known.min(1)).filled(False) & (known.count(1) >= LEAST_READINGS)
-    firsts = np.array([group[0] for group in equal_rows(np.nan_to_num(observations, nan=np.inf).round(5) + 0.0)], int)
+    firsts = np.array([group[0] for group in _equal_channels(observations)], int)
     return np.asarray(firsts[varies[firsts]])
+
+
+def twin_channels(observations: Array) -> tuple[Array, ...]:
+    """Each useful row of `observations` (channel, row) that has copies, followed by them."""
+    useful = useful_channels(observations)
+    return tuple(np.array(group) for group in _equal_channels(observations) if len(group) > 1 and group[0] in useful)
+
+
+def _equal_channels(observations: Array) -> list[Array]:
+    return list(equal_rows(np.nan_to_num(observations, nan=np.inf).round(5) + 0.0))

@@ -201,6 +201,18 @@ class Pending:
             part.__dict__["mixture"] = self.mixture[steps]
         return part
 
+    def mixed_with(self, other: "Pending", weights: Array) -> "Pending":
+        """The mixture that gives the `other` estimate of the same members these `weights` (step,)."""
+        shares = np.c_[(1 - weights[:, None]) * self.shares, weights[:, None] * other.shares]
+        shifts = None if self.mix.shifts is None else np.concatenate([self.mix.shifts, other.mix.shifts], 1)
+        return replace(
+            self,
+            clouds=self.clouds + other.clouds,
+            mix=Mix(shares, np.c_[self.mix.widths, other.mix.widths], shifts),
+            widening=replace(self.widening, shares=np.r_[self.widening.shares, other.widening.shares]),
+            lost=(1 - weights) * self.lost + weights * other.lost,
+        )
+
     @property
     def bytes(self) -> int:
         return sum(cloud.bytes for cloud in self.clouds)

@@ -1,6 +1,6 @@
 """A whole result's steps, kept as the stretches that they were computed in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -60,6 +60,14 @@ class Series:
             on_some(whole.kernel, coordinates),
         )
         return Series([part], self.space.select(coordinates))
+
+
+def at_steps(parts: Sequence[Pending], steps: Array, start: int) -> Iterator[Pending]:
+    """What consecutive `parts`, the first of which begins at `start`, hold of some sorted `steps`."""
+    for part in parts:
+        if len(own := steps[slice(*steps.searchsorted([start, start + len(part)]))]):
+            yield part[own - start]
+        start += len(part)
 
 
 def lightened(part: Pending, held_bytes: int) -> Estimate:

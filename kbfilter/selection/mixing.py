@@ -8,8 +8,9 @@ import numpy as np
 from kbfilter.core.arrays import blocks
 from kbfilter.core.tags import stored
 from kbfilter.filters.ensemble import Ensemble
-from kbfilter.filters.health.novelty import Novelty
-from kbfilter.filters.health.screen import Screen
+from kbfilter.filters.explanations import diagnosed
+from kbfilter.filters.faults.diagnosis import FaultModel
+from kbfilter.filters.novelty import Novelty
 from kbfilter.filters.protocol import Trace
 from kbfilter.models.examples import Examples
 from kbfilter.selection.calibration import fit_calibrator, refit_calibrator
@@ -41,7 +42,7 @@ def mix(finalists: Sequence[Trial], trials: Trials) -> tuple[Ensemble, tuple[Can
         examples.space,
         trials.region,
         np.log(examples.observation_space.scale),
-        Screen.fit(examples),
+        FaultModel.fit(examples),
         Novelty.fit(examples, trials.has_given_motion),
     )
     share_of = dict(zip(members, ensemble.calibrator.shares.tolist(), strict=True))
@@ -65,8 +66,8 @@ def calibrated(
         trials.tried.append(Trial(min(candidates, key=lambda old: abs(old.share - share)).name, member, trials))
     progress, spaced = ensemble.start(), iter(trials.spaced)
     for chunk, own in zip(chunks, held, strict=True):
-        _, views, progress = ensemble.screened(progress, examples.rows[chunk])
-        traces, progress = ensemble.traced(progress, views)
+        diagnosis, progress = diagnosed(ensemble, progress, examples.rows[chunk])
+        traces, progress = ensemble.traced(progress, diagnosis.believing)
         if len(own):
             scored = next(spaced)
             for trial, trace in zip(trials.tried, traces, strict=True):

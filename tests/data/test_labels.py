@@ -79,6 +79,26 @@ def test_a_rare_regime_is_kept_and_glitches_are_not():
     }
 
 
+@pytest.mark.parametrize("size", [40, 4000])
+def test_far_readings_are_kept_where_a_class_or_a_control_marks_them(size):
+    rng, is_marked = np.random.default_rng(0), np.isin(np.arange(2000), [200, 700, 1100, 1500])
+    readings, steady = rng.normal(size * is_marked), np.resize(STATES, 2000)
+    by_class = training(Declared(discrete=[0]), states=1 * is_marked, observations=readings)
+    by_control = training(states=steady, observations=readings, controls=np.roll(is_marked, -1))
+    assert by_class[2].set_aside == by_control[2].set_aside == {}
+    assert training(states=steady, observations=readings)[2].set_aside == {"wild readings": 4}
+
+
+def test_a_surge_that_the_sensor_saw_is_kept_and_a_missing_code_in_every_column_is_not():
+    states = np.resize(STATES, 2000) + 30 * np.isin(np.arange(2000), [200, 1300])
+    readings = np.random.default_rng(0).normal(states, 0.1)
+    states[[500, 900]] = readings[[500, 900]] = -999
+    assert training(states=states, observations=readings)[2].set_aside == {
+        "rows with a wild state": 2,
+        "wild readings": 2,
+    }
+
+
 def test_controls_can_be_angles():
     _, examples, _ = training(Declared(periodic_controls={1: 360}), controls=np.c_[STATES, np.resize([1, 361], 300)])
     assert list(examples.control_angles) == [False, True] and np.ptp(examples.rows.controls[:, 1]) < 1e-9

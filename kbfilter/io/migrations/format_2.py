@@ -13,6 +13,7 @@ from kbfilter.core.arrays import Array
 from kbfilter.embeddings.errors import ErrorEmbedding
 from kbfilter.embeddings.mixture import Mixture
 from kbfilter.filters.calibrator import Slopes
+from kbfilter.io.migrations.screens import fault_model, fault_state
 from kbfilter.io.objects import Node, rewritten
 from kbfilter.models.decoder.channels import SPANS, ChannelMemory
 from kbfilter.models.decoder.spread import Ignorance
@@ -28,12 +29,11 @@ MOST_PROCESSES = 32  # the columns that persist least are taken as white
 
 def migrated(root: Any) -> Any:
     fitted = root[0] if isinstance(root, tuple) else root
-    members = fitted["ensemble"]["members"]
 
     def step(node: Node) -> Node:
         if node.tag == "ensemble":
             return _ensemble(node)
-        return _progress(node, members) if node.tag == "progress" else node
+        return _progress(node, fitted["ensemble"]) if node.tag == "progress" else node
 
     return rewritten(root, step)
 
@@ -57,8 +57,9 @@ def _ensemble(old: Node) -> Node:
         "monitor": old["monitor"],
     }
     members = tuple(_member(member, old) for member in old["members"])
-    kept = {name: old.fields.get(name) for name in ("space", "region", "log_scales", "screen", "novelty")}
-    return Node("ensemble", kept | {"members": members, "calibrator": Node("calibrator", calibrator)})
+    kept = {name: old.fields.get(name) for name in ("space", "region", "log_scales", "novelty")}
+    faults = fault_model(old.fields.get("screen"), len(old["log_scales"]))
+    return Node("ensemble", kept | {"members": members, "calibrator": Node("calibrator", calibrator), "faults": faults})
 
 
 def _member(old: Node, ensemble: Node) -> Node:
@@ -118,13 +119,15 @@ def _followed(channels: Node) -> Array:
     return np.argsort(channels["persistence"])[-MOST_PROCESSES:]
 
 
-def _progress(old: Node, members: tuple[Node, ...]) -> Node:
+def _progress(old: Node, ensemble: Node) -> Node:
     """Only the lead kept the prior, until the first row."""
+    members = ensemble["members"]
     lead = old["states"][0]
     prior = lead.fields.get("latest", lead).fields.get("prior") if isinstance(lead, Node) else None
     states = tuple(_state(state, member, prior) for state, member in zip(old["states"], members, strict=True))
     misfits = old.fields.get("misfits")
-    kept = {name: old[name] for name in ("alarm", "streak", "screen", "novelty", "offsets") if name in old.fields}
+    kept = {name: old[name] for name in ("alarm", "streak", "novelty", "offsets") if name in old.fields}
+    kept["faults"] = fault_state(old.fields.get("screen"), len(ensemble["log_scales"]))
     return Node("progress", kept | {"states": states, "misfits": np.zeros(len(states)) if misfits is None else misfits})
 
 

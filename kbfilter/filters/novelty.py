@@ -1,7 +1,8 @@
-"""Two signs of having left the training conditions that the place of the posterior does not show.
+"""Signs of having left the training conditions that the place of the posterior does not show.
 
-Nothing was learned about a control far beyond those of training. And a filter whose sensor was learned as a curve
-cannot follow a state beyond the training states, so it lingers at their fringe, longer than they ever did.
+Nothing was learned about a control far beyond those of training, or about a channel that never moved. And a filter
+whose sensor was learned as a curve cannot follow a state beyond the training states, so it lingers at their fringe,
+longer than they ever did.
 """
 
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ MARGIN = 0.25  # spreads of the training states
 class Novelty:
     controls: Array  # (2, control) the range within which the learned models are believed
     fringe: Array  # (2, coordinate) the range of the state's running average; infinite for an angle
+    constants: Array | None = None  # (channel,) its only value in training, or NaN; None if every channel moved
 
     @classmethod
     def fit(cls, examples: Examples, has_given_motion: bool) -> "Novelty":
@@ -38,7 +40,9 @@ class Novelty:
         _average(states, np.isin(examples.known, examples.arrivals), averages)
         margin = np.where(examples.space.angles, np.inf, MARGIN)
         fringe = np.array([averages.min(0) - margin, averages.max(0) + margin])
-        return cls(np.array([low - reach, high + reach]), fringe)
+        readings = np.ma.masked_invalid(examples.rows.observations)
+        constants = np.ma.masked_where(readings.max(0) > readings.min(0), readings.max(0)).filled(np.nan)
+        return cls(np.array([low - reach, high + reach]), fringe, constants if np.isfinite(constants).any() else None)
 
     def start(self) -> Array:
         """The running average of the posterior's mean, and last the doubt."""
@@ -50,6 +54,8 @@ class Novelty:
         controls, means = np.ascontiguousarray(rows.controls, float), np.ascontiguousarray(means, float)
         elapsed = np.ascontiguousarray(rows.elapsed, float)
         _follow(controls, means, present > 0, elapsed, self.controls, self.fringe, state, is_novel, doubts)
+        if self.constants is not None:
+            is_novel |= (abs(rows.observations - self.constants) > 1e-6).any(1)
         return is_novel, doubts, state
 
 

@@ -1,20 +1,23 @@
-"""Bad days: each fault is named and discounted, and nothing healthy is taken for one."""
+"""Bad days and real events: each fault is named and weighed, and nothing healthy is taken for one."""
 
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from references import rmse, wander
 from scipy import stats
+from scipy.signal import lfilter
 
 import kbfilter as kb
 from kbfilter.data.batches import read_batch
 from kbfilter.data.training import Declared, read_training
 from kbfilter.embeddings.belief import Rows
-from kbfilter.filters.health.screen import Screen
+from kbfilter.filters.ensemble import suspect_diagnostics
+from kbfilter.filters.faults.diagnosis import FaultModel
 from kbfilter.filters.retired.whitening import whiten
 from kbfilter.models.readings import ReadingSensor
 from kbfilter.models.sensor import SensorBank
@@ -75,6 +78,8 @@ HEALTHY = {
     "a held sensor": (TRAINING, STATES, lambda x, rng: rng.normal(x, 0.3)[np.arange(len(x)) // 10 * 10]),
     "a long stay at full scale": (TRAINING, STATES + 3, lambda x, rng: rng.normal(x, 0.2).clip(max=1.2)),
     "noise that is the signal": (TRAINING, STATES, lambda x, rng: rng.normal(0, np.exp(x / 2))),
+    "a vibration": (TRAINING, np.minimum(np.arange(4000) / 500, 3) * np.sin(np.arange(4000) * 1.3), four),
+    "glitches": (TRAINING, STATES, lambda x, rng: rng.normal(x, 0.3) + 50 * (np.arange(len(x)) % 1600 == 1550)),
     "missing cells": (TRAINING, STATES, lambda x, rng: gappy(four(x, rng), 0.3, rng)),
 }
 
@@ -83,27 +88,32 @@ HEALTHY = {
 def test_healthy_readings_pass_untouched(case):
     (training, states, sensor), rng = HEALTHY[case], np.random.default_rng(2)
     examples = examples_of(training, sensor(training, rng))
-    screen, rows = Screen.fit(examples), rows_of(examples, sensor(states, rng))
-    assert screen.run(screen.start(), rows)[0].rows is rows
+    faults, rows = FaultModel.fit(examples), rows_of(examples, sensor(states, rng))
+    believing, _, chances = faults.run(faults.start(), rows)[0]
+    np.testing.assert_array_equal(believing.rows.observations, rows.observations)
+    assert believing.rows.extra_noise is None
+    assert chances is None or np.flatnonzero(chances.any(1)).max() < 30  # until a new pace has been learned
 
 
 def test_readings_that_are_the_state_are_never_doubted():
-    assert Screen.fit(examples_of(TRAINING, 3 * TRAINING + 1)) is None
+    examples = examples_of(TRAINING, 3 * TRAINING + 1)
+    faults, rows = FaultModel.fit(examples), rows_of(examples, np.r_[np.ones(100), np.tile([5, -5], 100)])
+    assert faults.run(faults.start(), rows)[0].doubting.rows is rows
 
 
 @pytest.fixture(scope="module")
 def bad_day():
-    """A screen, and rows with every fault and some gaps."""
+    """A model of faults, and rows with every fault and some gaps."""
     rng = np.random.default_rng(4)
     examples, readings = examples_of(TRAINING, four(TRAINING, rng)), four(STATES[:1000], rng)
     parts = [spoiled(fault, readings, k) for k, fault in enumerate(("frozen", "noisy", "shifted"))]
-    return Screen.fit(examples), rows_of(examples, gappy(np.concatenate(parts), 0.03, rng))
+    return FaultModel.fit(examples), rows_of(examples, gappy(np.concatenate(parts), 0.03, rng))
 
 
 def test_each_fault_is_named_while_it_lasts(bad_day):
-    screen, rows = bad_day
-    seen = screen.run(screen.start(), rows)[0]
-    for channel, named in enumerate(seen.diagnostics()["suspect_channel"].reshape(3, -1)):
+    faults, rows = bad_day
+    seen = faults.run(faults.start(), rows)[0].doubting
+    for channel, named in enumerate(suspect_diagnostics(seen)["suspect_channel"].reshape(3, -1)):
         assert (named[LATE] == channel).mean() > 0.9
         assert (named[: SPELL.start] == -1).all() and (named[AFTER] == -1).all()
     added = 2**2 / (TRAINING.var() + 0.4**2)
@@ -113,14 +123,13 @@ def test_each_fault_is_named_while_it_lasts(bad_day):
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(st.sets(st.integers(1, 2999), max_size=6))
 def test_the_verdicts_do_not_depend_on_how_rows_are_cut(bad_day, cuts):
-    screen, rows = bad_day
-    whole, state = screen.run(screen.start(), rows)[0].rows, screen.start()
+    faults, rows = bad_day
+    whole, state = faults.run(faults.start(), rows)[0].doubting.rows, faults.start()
     for part in np.split(np.arange(len(rows)), sorted(cuts)):
-        seen, state = screen.run(state, rows[part])
-        np.testing.assert_array_equal(seen.rows.observations, whole.observations[part])
-        np.testing.assert_array_equal(
-            0 if seen.rows.extra_noise is None else seen.rows.extra_noise, whole.extra_noise[part]
-        )
+        diagnosis, state = faults.run(state, rows[part])
+        seen = diagnosis.doubting.rows
+        np.testing.assert_array_equal(seen.observations, whole.observations[part])
+        np.testing.assert_array_equal(0 if seen.extra_noise is None else seen.extra_noise, whole.extra_noise[part])
 
 
 @pytest.fixture(scope="module", params=["residual", "gaussian"])
@@ -129,14 +138,17 @@ def model(request):
 
 
 @pytest.mark.parametrize("method", ["filter", "smooth"])
-def test_a_frozen_reading_is_as_good_as_none(model, method):
+def test_a_lone_reading_that_holds_may_be_stuck_or_at_rest(model, method):
     frozen = spoiled("frozen", wander(800, 5, noise=0.4)[1][:, None], 0)
-    missing = frozen.copy()
-    missing[SPELL] = np.nan
-    found, expected = (
-        getattr(model, method)(readings).isel(time=slice(300, None, 10)) for readings in (frozen, missing)
+    stuck, at_rest = frozen.copy(), frozen + np.random.default_rng(0).normal(0, 1e-6, frozen.shape)
+    stuck[SPELL] = np.nan
+    found, *rivals = (
+        getattr(model, method)(readings[:700]).isel(time=slice(300, None, 10)) for readings in (frozen, stuck, at_rest)
     )
-    np.testing.assert_allclose([found.mean(), found.std()], [expected.mean(), expected.std()], atol=0.02)
+    for level in (-1.0, 0.0, 1.0):
+        np.testing.assert_allclose(found.cdf([level]), sum(rival.cdf([level]) for rival in rivals) / 2, atol=0.03)
+    np.testing.assert_allclose(found.map(), rivals[1].map(), atol=0.1)
+    assert (found.diagnostics()["suspect_channel"] == 0).all()
 
 
 @pytest.mark.parametrize("method", ["filter", "smooth"])
@@ -148,9 +160,86 @@ def test_boxes_hold_through_grown_noise_and_narrow_after_it(model, method):
     assert during.std().median() > 1.7 * after.std().median()
 
 
-def test_paths_leave_a_frozen_reading(model):
+def test_half_of_the_paths_leave_a_reading_that_holds(model):
     frozen = spoiled("frozen", wander(720, 5, noise=0.4)[1][:, None], 0)
-    assert model.sample_paths(frozen, 30, rng=0)[LATE].std() > 0.7
+    assert (model.sample_paths(frozen, 30, rng=0)[LATE].std("time") > 0.45).mean() == pytest.approx(0.5, abs=0.1)
+    assert model.most_probable_path(frozen)[LATE].mean() == pytest.approx(frozen[500, 0], abs=0.2)
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+def test_a_stuck_channel_that_others_contradict_stops_counting(channels, tmp_path):
+    rng, states = np.random.default_rng(6), STATES[:800]
+    model = kb.KernelBayesFilter(rule="gaussian", rng=0).fit(TRAINING, four(TRAINING, rng)[:, :channels])
+    frozen = spoiled("frozen", four(states, rng)[:, :channels], 0)
+    missing = frozen.copy()
+    missing[SPELL, 0] = np.nan
+    for method in (model.filter, model.smooth):
+        np.testing.assert_allclose(method(frozen).mean()[LATE], method(missing).mean()[LATE], atol=0.05)
+    tracker = model.start()
+    parts = [tracker.extend(frozen[:206]).mean(), tracker.step(frozen[206]).mean()]
+    tracker.save(tmp_path / "tracker.nc")
+    tracker = kb.load(tmp_path / "tracker.nc")
+    parts += [tracker.extend(rows).mean() for rows in np.split(frozen[207:], [10, 500, 523])]
+    np.testing.assert_allclose(np.concatenate(parts), model.filter(frozen).mean(), atol=1e-9)
+
+
+def test_a_stuck_fix_stops_counting_while_the_odometry_moves():
+    rng = np.random.default_rng(0)
+    speeds = rng.normal(0, 1, 1800) + np.sin(np.arange(1800) / 30)
+    places = np.cumsum(rng.normal(speeds, 0.05))
+    fixes = rng.normal(places, 0.5)
+    model = kb.KernelBayesFilter(rule="gaussian", rng=0).fit(places[:1500], fixes[:1500], speeds[:1500])
+    fixes[1600:] = fixes[1600]
+    assert rmse(model.filter(fixes[1500:], speeds[1500:]).mean()[180:], places[1680:]) < 2
+
+
+@pytest.mark.parametrize("blunder", ["glitch", "typo"])
+def test_one_blunder_at_a_known_state_is_no_offset(model, blunder):
+    (states, readings), known = wander(300, 5, noise=0.4), np.full(300, np.nan)
+    known[20] = states[20] + 4 * (blunder == "typo")
+    readings[20] += 4 * (blunder == "glitch")
+    told, untold = (model.filter(readings, known_states=own).isel(time=slice(60, None)) for own in (known, None))
+    assert covered(told, states[60:]).mean() > 0.85
+    assert rmse(told.map(), states[60:]) < 1.1 * rmse(untold.map(), states[60:])
+    assert blunder == "typo" or rmse(told.mean(), states[60:]) < 1.1 * rmse(untold.mean(), states[60:])
+
+
+def test_one_known_state_allows_an_offset_and_two_prove_it(model):
+    (states, readings), known = wander(300, 5, noise=0.4), np.full(300, np.nan)
+    known[[20, 150]] = states[[20, 150]]
+    posterior = model.filter(readings + 2.5, known_states=known)
+    assert covered(posterior, states)[40:150].mean() > 0.8
+    assert rmse(posterior.mean()[170:], states[170:]) < 0.6
+
+
+def test_a_twin_stands_in_for_a_channel_that_is_missing():
+    states, celsius = wander(700, 3)
+    both = np.c_[celsius, 1.8 * celsius + 32]
+    model = kb.KernelBayesFilter(rule="gaussian", rng=0).fit(states[:600], both[:600])
+    for kept in ([1, np.nan], [np.nan, 1]):
+        np.testing.assert_allclose(model.filter(both[600:] * kept).mean(), model.filter(both[600:]).mean(), atol=1e-6)
+
+
+def test_a_channel_that_never_moved_in_training_is_flagged_when_it_does():
+    states, readings = wander(400, 3)
+    model = kb.KernelBayesFilter(rule="gaussian", rng=0).fit(states, np.c_[readings, np.zeros(400)])
+    flags = model.filter(np.c_[readings[:40], np.arange(40) >= 20]).diagnostics()["outside_training"]
+    np.testing.assert_array_equal(flags, np.arange(40) >= 20)
+
+
+@pytest.mark.parametrize("kept", [0.0, 0.9])
+def test_readings_faster_than_the_truth_count_as_far_as_their_errors_are_new(kept):
+    def logs(seconds, rng):
+        times, pushes = np.arange(10 * seconds) / 10, rng.normal(size=(2, 10 * seconds))
+        level = lfilter([0.07], [1, -0.995], pushes[0])
+        error = lfilter([0.5 * np.sqrt(1 - kept**2)], [1, -kept], pushes[1])
+        return pd.DataFrame({"time": times, "x": level})[::10], pd.DataFrame({"time": times, "y": level + error})
+
+    rng = np.random.default_rng(1)
+    model = kb.KernelBayesFilter(rule="gaussian", rng=0).fit(*logs(1000, rng))
+    truth, sensor = logs(400, rng)
+    posterior = model.filter(sensor, at=truth["time"].to_numpy())
+    assert posterior.std().mean() == pytest.approx(rmse(posterior.mean(), truth["x"].to_numpy()), rel=0.25)
 
 
 def test_a_tracker_saved_during_a_fault_carries_on_and_the_result_keeps_its_suspects(model, tmp_path):
