@@ -5,84 +5,21 @@ Bayes' rule by each class's likelihood (Rabiner 1989). A learned sensor sees one
 on how the classes are numbered. A step costs O(classes²).
 """
 
-import math
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy.cluster.vq import kmeans2, vq
+from scipy.cluster.vq import vq
 
 from kbfilter.core.arrays import Array
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import RESTART, Belief, Rows
 from kbfilter.embeddings.mixture import Mixture
-from kbfilter.embeddings.space import lift
 from kbfilter.filters.points.update import DensityUpdate, Evidence
 from kbfilter.filters.recursive import Latest, Reversible
-from kbfilter.models.examples import Examples
+from kbfilter.models.switching import ClassMoves
 from kbfilter.recovery.cloud import CLASS_BLUR, Gaussians
-from kbfilter.regression.ridge import FOLDS
-
-UNSEEN_MOVES = 0.5  # imagined moves out of each class, spread over all classes
-BORROWED_MOVES = 3.0  # moves that each setting of the controls borrows from all the others
-
-
-@stored("class-moves")
-@dataclass(frozen=True)
-class ClassMoves:
-    """How often each class followed each, for a few typical settings of the controls."""
-
-    counts: Array  # (fold, setting, from, to)
-    settings: Array  # (setting, control), with angles lifted
-    control_angles: Array
-
-    @classmethod
-    def count(cls, examples: Examples, labels: Array, most_settings: int) -> "ClassMoves":
-        """`labels` (row,) numbers each example's class."""
-        later = examples.arrivals if most_settings == 1 else examples.driven_arrivals()
-        angles = np.resize(examples.control_angles, examples.rows.controls.shape[1])
-        settings, cells = np.zeros((1, 0)), np.zeros(len(later), int)
-        if most_settings > 1:
-            controls = lift(examples.rows.controls[later].T, angles).T
-            if len(settings := np.unique(controls, axis=0)) > most_settings:
-                with warnings.catch_warnings(action="ignore"):  # of empty clusters
-                    settings = kmeans2(controls, most_settings, minit="++", rng=0)[0]
-            cells = vq(controls, settings)[0]
-        counts = np.zeros((FOLDS, len(settings), labels.max() + 1, labels.max() + 1))
-        np.add.at(counts, (examples.folds[later], cells, labels[later - 1], labels[later]), 1)
-        return cls(counts, settings, angles)
-
-    def without(self, fold: int) -> "ClassMoves":
-        return replace(self, counts=self.counts * (np.arange(FOLDS) != fold)[:, None, None, None])
-
-    def matrix(self, control: Array, elapsed: float) -> Array:
-        """The chance of each move (from, to). Part of a step gets its share of the chance to move."""
-        chances = self._chances[-1]
-        if self.settings.size and not math.isnan(control.sum()):
-            gaps = self.settings - lift(control[:, None], self.control_angles).T
-            chances = self._chances[(gaps * gaps).sum(1).argmin()]
-        if elapsed == 1:
-            return np.asarray(chances)
-        steps, stay = math.ceil(elapsed), np.eye(len(chances))
-        return np.linalg.matrix_power(stay + elapsed / steps * (chances - stay), steps)
-
-    @cached_property
-    def usual(self) -> Array:
-        """Each class's share of the rows."""
-        visits = self.counts.sum((0, 1, 2)) + 1
-        return np.asarray(visits / visits.sum())
-
-    @cached_property
-    def _chances(self) -> Array:
-        """For each setting, and last for an unknown one."""
-        counts = self.counts.sum(0)
-        overall = counts.sum(0) + UNSEEN_MOVES / counts.shape[1]
-        overall /= overall.sum(1, keepdims=True)
-        chances = np.r_[counts + BORROWED_MOVES * overall, overall[None]]
-        return np.asarray((1 - RESTART) * chances / chances.sum(2, keepdims=True) + RESTART * self.usual)
 
 
 @stored("chain")

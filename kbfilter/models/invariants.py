@@ -1,7 +1,8 @@
 """Exact constraints that the training states obey, such as a unit vector's length or a limb's.
 
 Nothing in a learned motion keeps a state on such a surface, and a belief that strays from it wastes its readings on
-directions that cannot vary. So each constraint is read at every step, like a sensor that always says 0.
+directions that cannot vary. So each constraint is read at every step, like a sensor that always says 0, for as
+long as the readings bear it out.
 """
 
 from dataclasses import dataclass

@@ -72,7 +72,7 @@ class LearnedMotion:
     def fit(cls, examples: Examples, rank: int | None = None) -> "LearnedMotion":
         """With a `rank` of its own, the trend is a line and that many bumps, and has no products."""
         moves, angles = Moves.of(examples), np.zeros(examples.space.size, bool)
-        units = None if rank else Units.unknown(len(angles), len(moves.inputs))
+        units = None if rank else Units.unknown(len(angles), len(moves.inputs))._replace(is_motion=True)
         fitted = fit_trend(
             moves.inputs, moves.angles, moves.folds, moves.velocities, angles, rank or examples.rank, 0, units
         )

@@ -10,7 +10,6 @@ from kbfilter.core.tags import stored
 from kbfilter.embeddings.space import wrap_where
 from kbfilter.models.examples import Pairs
 from kbfilter.regression.noise import ChannelNoise
-from kbfilter.regression.products import Units
 from kbfilter.regression.tiles import Exact
 from kbfilter.regression.trend import Trend, fit_trend
 
@@ -25,7 +24,7 @@ class ReadingSensor:
     @classmethod
     def fit(cls, pairs: Pairs, channels: Array, angles: Array) -> "ReadingSensor":
         states, readings = pairs.states, pairs.observations[channels]
-        units = pairs.units and Units(*(part[channels] for part in pairs.units))
+        units = pairs.units and pairs.units.of(channels)
         trend, residuals = fit_trend(states, pairs.state_angles, pairs.folds, readings, angles, pairs.rank, 0, units)
         # A rounded reading says nothing finer than its last digit.
         digits = np.array([np.median(np.diff(np.unique(r[np.isfinite(r)]))) for r in readings])

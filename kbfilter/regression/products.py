@@ -12,16 +12,19 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
+from scipy.special import expit
 
 from kbfilter.core.arrays import Array, evenly
 from kbfilter.core.compiled import compiled, plain
 from kbfilter.core.tags import stored
 from kbfilter.regression import sparse
 from kbfilter.regression.basis import HIGH, LOW, Basis
+from kbfilter.regression.conversions import likeliest_conversion
 from kbfilter.regression.ridge import FOLDS
 
 SEARCH_ROWS = 4000
 LAW = 10.0  # standard errors
+DECAY_PRICE = 2.5  # nats; a random walk's own slope is about −1.5 standard errors (Dickey and Fuller 1979)
 REMAINDER = 0.1  # the most that local terms and bumps may explain, as a share of what the laws do
 FARTHEST = 30.0  # spreads; a product's factors stop here
 POWER_REACH = 2.0  # times the training range; a power's stop here, as it may only be the start of some curve's series
@@ -33,10 +36,14 @@ class Units(NamedTuple):
 
     slopes: Array  # (output, input): what the slope would be if the output were that input; NaN for no such thing
     zeros: Array  # (output,) where the user's 0 lies; NaN for none
+    is_motion: bool = False  # each output is the velocity of the input in its place
 
     @classmethod
     def unknown(cls, outputs: int, inputs: int) -> "Units":
         return cls(np.full((outputs, inputs), np.nan), np.full(outputs, np.nan))
+
+    def of(self, outputs: Array) -> "Units":
+        return self._replace(slopes=self.slopes[outputs], zeros=self.zeros[outputs])
 
 
 @stored("products")
@@ -58,6 +65,8 @@ class Products:
         slopes = units.slopes * basis.scale[: len(inputs)]
         found = [_fit_one(table, *each) for each in zip(targets, slopes, units.zeros, strict=True)]
         fits, zeros = [fit for fit, _ in found], np.array([zero for _, zero in found])
+        for j in np.flatnonzero(~basis.angles[: len(fits)]).tolist() if units.is_motion else ():
+            fits[j] = _with_decay(fits[j], table, targets[j], 1 + j)
         outputs = np.repeat(np.arange(len(fits)), [len(fit.terms) for fit in fits])
         factors, coefficients, errors = (np.concatenate(column) for column in zip(*fits, strict=True))
         # A squared distance is one law, though its centring may leave some terms small.
@@ -136,17 +145,36 @@ def _squared(distances: Array) -> tuple[Array, Array]:
 
 
 def _with_exact_slope(fit: sparse.Fit, table: Array, target: Array, slopes: Array) -> sparse.Fit:
-    """Many sensors read a coordinate itself, perhaps in other decimal units. A slope that cannot be told from that
-    is taken to be exactly that, as its small error would grow without limit far from the training states."""
+    """Many sensors read a coordinate itself, in some unit. Where that is the likelier account of a slope, the slope is
+    taken to be exactly that conversion, as its small error would grow without limit far from the training states."""
     for term, found, error in zip(*fit, strict=True):
         if term[1] or not 0 < term[2] <= len(slopes) or not abs(found) > LAW * error:
             continue
-        ratio = found / slopes[term[2] - 1]
-        exact = found / abs(ratio) * 10 ** np.round(np.log10(abs(ratio)))
-        if abs(found - exact) < sparse.SIGNIFICANT * error:
+        factor = abs(found / slopes[term[2] - 1])
+        if math.isfinite(conversion := likeliest_conversion(factor, error / abs(found))):
+            exact = found * conversion / factor
             rest = sparse.stepwise(table, target - exact * table[term[2]], np.ones(len(target)), banned=term[2])
             return sparse.Fit([*rest.terms, term], np.r_[rest.coefficients, exact], np.r_[rest.errors, 0])
     return fit
+
+
+def _with_decay(fit: sparse.Fit, table: Array, target: Array, own: int) -> sparse.Fit:
+    """Most states are drawn back towards some level, so a pull on a coordinate's `own` input needs less evidence than
+    other terms. The fits with and without it are averaged by their probabilities (Hoeting et al. 1999)."""
+    terms = [*fit.terms, (0, 0, own)]
+    if terms[-1] in fit.terms:
+        return fit
+    features = sparse.evaluate(table, terms)
+    if len(target) < 5 * len(terms) or np.linalg.cond(features @ features.T) > 1 / sparse.COLLINEAR**2:
+        return fit
+    roots = np.sqrt(sparse.robust_weights(target - fit.coefficients @ features[:-1]))
+    _, coefficients, errors = sparse.backward(features * roots, target * roots, np.zeros(len(terms)))
+    if coefficients[-1] >= 0:
+        return fit
+    chance = expit((coefficients[-1] / errors[-1]) ** 2 / 2 - DECAY_PRICE)
+    return sparse.Fit(
+        terms, chance * coefficients + (1 - chance) * np.r_[fit.coefficients, 0], np.r_[fit.errors, errors[-1]]
+    )
 
 
 def winding_numbers(inputs: Array, input_angles: Array, targets: Array, angles: Array) -> Array:

@@ -54,7 +54,7 @@ def stepwise(table: Array, target: Array, precision: Array, banned: int = 0) -> 
         added = _forward(features, rooted, degrees)
         # While true terms are missing, the errors that they leave make the others look weaker than they are.
         bars = (SIGNIFICANT + (degrees[added] > 1)) * (1 if is_last else LENIENCY)
-        kept, coefficients, errors = _backward(features[added], rooted, bars)
+        kept, coefficients, errors = backward(features[added], rooted, bars)
         earlier, terms = terms, [pool[added[k]] for k in kept]
         residuals = target - coefficients @ evaluate(table, terms)
         weights = precision * robust_weights(residuals * np.sqrt(precision))
@@ -103,7 +103,7 @@ def _forward(features: Array, target: Array, degrees: Array) -> list[int]:
             return added
 
 
-def _backward(features: Array, target: Array, bars: Array) -> tuple[list[int], Array, Array]:
+def backward(features: Array, target: Array, bars: Array) -> tuple[list[int], Array, Array]:
     """Drop the weakest term while it is short of its bar. Returns the rest, their coefficients and standard errors."""
     gram, pulls, kept = features @ features.T, features @ target, list(range(len(features)))
     inverse = np.linalg.inv(gram)

@@ -114,9 +114,8 @@ def fit_trend(
     basis, products, base = Basis.linear(inputs, input_angles, is_local=bool(units)), None, np.zeros(1)
     if units:
         plain = np.where(angles[source], np.nan, 1)
-        products = Products.fit(
-            basis, inputs, folds, lifted, Units(units.slopes[source] * plain[:, None], units.zeros[source] * plain)
-        )
+        units = units._replace(slopes=units.slopes[source] * plain[:, None], zeros=units.zeros[source] * plain)
+        products = Products.fit(basis, inputs, folds, lifted, units)
         base = products(inputs)[0]
     lifted = lifted - base
 

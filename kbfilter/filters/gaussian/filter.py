@@ -29,6 +29,10 @@ FARTHEST = 1e4
 WIDEST_STATE, WIDEST_MEMORY = 0.8, 2.0  # training spreads; sigma points beyond the data inflate a forecast of chaos
 WIDEST_ANGLE = 1.5  # radians; sigma points any further out would meet round the back
 DRAWS = 2048
+FREEDOM_PRICE = (
+    0.4  # nats a row; a belief that ignores the invariants can always soak up a little of a sensor's error
+)
+MOST_GAIN, MOST_LOG_ODDS = 2.0, 12.0  # nats that one row may count for, and all rows together
 
 Atoms = tuple[Array, Array, Array]  # weights (atom,), means (atom, n), covariances (atom, n, n)
 Model = Callable[[Array], tuple[Array, Array]]  # from points to centres and spreads
@@ -40,6 +44,8 @@ Evidence = tuple[Array, Array, Array]  # the channels present, (2, channel) valu
 class GaussianAtoms(Belief):
     covariances: Array = field(kw_only=True)
     misses: int = field(default=0, kw_only=True)  # how many wild observations have come in a row
+    freedom: float = field(default=-MOST_LOG_ODDS, kw_only=True)  # the log odds that the invariants no longer hold
+    rival: "GaussianAtoms | None" = field(default=None, kw_only=True)  # the belief under the less likely of the two
 
     @property
     def atoms(self) -> Atoms:
@@ -86,7 +92,10 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         return self._belief(self._with_hidden(priors.users_prior(prior, self.usual, self._angles)), 0)
 
     def predict(self, belief: GaussianAtoms, control: Array, elapsed: float, row: int) -> GaussianAtoms:
-        return self._belief(self._advance(belief, control, elapsed)[1], belief.misses)
+        predicted = self._belief(self._advance(belief, control, elapsed)[1], belief.misses)
+        predicted.freedom = belief.freedom
+        predicted.rival = belief.rival and self._lean.predict(belief.rival, control, elapsed, row)
+        return predicted
 
     def prepare(self, rows: Rows) -> Iterator[Evidence]:
         readings = np.zeros((len(rows), 2, len(self.sensor.angles)))
@@ -97,6 +106,22 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         return zip(present, readings, rows.controls, strict=True)
 
     def update(self, belief: GaussianAtoms, evidence: Evidence) -> tuple[GaussianAtoms, float]:
+        """Invariants may have held in training by chance. So a second belief ignores them, and the likelier leads."""
+        if not self.invariants:
+            return self._updated(belief, evidence, None)
+        was_free = belief.freedom > 0
+        own, own_fit = self._updated(belief, evidence, None if was_free else self.invariants)
+        rival, rival_fit = self._lean._updated(belief.rival or belief, evidence, self.invariants if was_free else None)
+        gain = own_fit - rival_fit if was_free else rival_fit - own_fit
+        gain = min(max(gain, -MOST_GAIN), MOST_GAIN) - FREEDOM_PRICE * bool(len(evidence[0]))
+        freedom = min(max(belief.freedom + gain, -MOST_LOG_ODDS), MOST_LOG_ODDS)
+        if (freedom > 0) != was_free:
+            own, rival = rival, own
+        return replace(own, freedom=freedom, rival=rival), own_fit
+
+    def _updated(
+        self, belief: GaussianAtoms, evidence: Evidence, invariants: Invariants | None
+    ) -> tuple[GaussianAtoms, float]:
         """After more wild observations than training ever saw in a row, fresh atoms compete with the old ones."""
         atoms, log_likelihood, misses = belief.atoms, 0.0, belief.misses
         if len(evidence[0]):
@@ -104,8 +129,8 @@ class GaussianFilter(Reversible[GaussianAtoms]):
             misses = misses + 1 if wild >= 0.5 else 0
             if misses > self.sensor_errors.patience:
                 atoms = self._with_restarts(atoms, log_likelihood, evidence)
-        if self.invariants:
-            atoms = self._constrained(atoms, self.invariants)
+        if invariants:
+            atoms = self._constrained(atoms, invariants)
         if len(atoms[0]) > 1:
             count = len(belief.weights)
             room = count - 1 if count > self.splits else 2 * self.splits // 3  # a prior's many get time to disagree
@@ -113,7 +138,7 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         return self._belief(atoms, misses), log_likelihood
 
     def condition(self, belief: GaussianAtoms, known: Array) -> GaussianAtoms:
-        return self._belief(conditioned(*belief.atoms, known, self._angles), 0)
+        return replace(self._belief(conditioned(*belief.atoms, known, self._angles), 0), freedom=belief.freedom)
 
     def gather(self, beliefs: Iterable[GaussianAtoms], count: int) -> Gaussians:
         cloud = Gaussians.gather(list(beliefs), self.space.size)
@@ -229,6 +254,11 @@ class GaussianFilter(Reversible[GaussianAtoms]):
         size, rates = self.space.size, np.array(self.motion.memory)
         kept = np.repeat((1 - rates) ** (1 if self.motion.is_timed else elapsed), size)
         return np.r_[np.ones(size), kept, self._persistence**elapsed], np.r_[np.full(size, elapsed), 1 - kept]
+
+    @cached_property
+    def _lean(self) -> "GaussianFilter":
+        """For the rival belief, which one atom serves."""
+        return replace(self, splits=1)
 
     @cached_property
     def _seen(self) -> int:

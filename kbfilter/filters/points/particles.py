@@ -22,6 +22,8 @@ from kbfilter.embeddings.space import Space, lift
 from kbfilter.filters.known import Pinned
 from kbfilter.models.given import GivenMotion
 from kbfilter.models.motion import TETHER, LearnedMotion, Motion
+from kbfilter.models.switching import Switches
+from kbfilter.recovery.cloud import CLASS_BLUR
 
 RESTARTED_SHARE = 16
 MOST_RESTART = 0.3
@@ -55,6 +57,7 @@ class Particles:
     seed: int
     restart: float = RESTART
     folds: Array | None = None  # (example,)
+    switches: Switches | None = None  # in place of the motion, on the discrete coordinates
     extrapolates = True
 
     @classmethod
@@ -67,7 +70,7 @@ class Particles:
 
     @property
     def resolution(self) -> Resolution:
-        spread = self.motion.step_spread[: self.space.size]
+        spread = self._step_spread[: self.space.size]
         return Resolution(0.03 * spread, spread, 1.0, 2048)
 
     @property
@@ -101,6 +104,9 @@ class Particles:
         offset = (key >> 16 & 0xFFFF) / 0x10000
         parents, chosen, weights = _parents(plain(belief.points, np.float32), belief.weights, settled, offset)
         moved, importance = self.motion.move(chosen, control, elapsed, key)
+        if self.switches:
+            moved[self.switches.coordinates], switch_importance = self.switches.draw(chosen, control, elapsed, key)
+            importance = importance * switch_importance
         first = row * (self.count - settled) % self.usual_states.shape[1]
         points = _with_others(plain(moved, np.float32), self._limits, self._restarts, first, self.count)
         if not self.space.is_flat:
@@ -138,14 +144,22 @@ class Particles:
 
     @cached_property
     def _backward_kernel(self) -> tuple[Array, Array]:
-        spread = pad_to(self.motion.step_spread, len(self.usual_states), 0, 1.0)
+        spread = pad_to(self._step_spread, len(self.usual_states), 0, 1.0)
         angles = pad_to(self.space.angles, len(spread), 0, False)
         return angles, (BACKWARD_WIDTH * np.r_[spread, spread[angles]][:, None]).astype(np.float32)
 
     def without(self, fold: int) -> "Particles":
         """A state that hardly moves would be given away by its own copy among the usual states."""
         is_kept = self.folds != fold if self.folds is not None and np.ptp(self.folds) else slice(None)
-        return replace(self, motion=self.motion.without(fold), usual_states=self.usual_states[:, is_kept], folds=None)
+        motion, switches = self.motion.without(fold), self.switches and self.switches.without(fold)
+        return replace(self, motion=motion, usual_states=self.usual_states[:, is_kept], folds=None, switches=switches)
+
+    @cached_property
+    def _step_spread(self) -> Array:
+        spread = self.motion.step_spread.copy()
+        if self.switches:
+            spread[self.switches.coordinates] = CLASS_BLUR
+        return spread
 
     @cached_property
     def _stops(self) -> tuple[Array, Array]:

@@ -9,9 +9,10 @@ import numpy as np
 from kbfilter.core.arrays import Array
 from kbfilter.core.errors import OneClassError
 from kbfilter.embeddings.space import Space
-from kbfilter.filters.chain import Chain, ClassMoves
+from kbfilter.filters.chain import Chain
 from kbfilter.filters.points.update import DensityUpdate
 from kbfilter.models.sensor import SensorBank
+from kbfilter.models.switching import ClassMoves, labelled
 from kbfilter.selection.family import Family, beside
 from kbfilter.selection.parts import POWERS, Parts
 from kbfilter.selection.thresholds import LEAST_VISITS, MOST_CLASSES
@@ -67,11 +68,7 @@ class ChainFamily(Family[ChainSpec]):
 
     @cached_property
     def _labelled(self) -> tuple[Array, Array]:
-        """The distinct states in the order that they first come, and each row's place among them, or −1."""
-        known, labels = self.examples.known, np.full(len(self.examples.states), -1)
-        classes, firsts, places = np.unique(self.examples.states[known], True, True, axis=0)
-        labels[known] = firsts.argsort().argsort()[places.ravel()]
-        return classes[firsts.argsort()], labels
+        return labelled(self.examples, np.arange(self.examples.space.size))
 
     @cached_property
     def _ranking(self) -> tuple[Array, int]:

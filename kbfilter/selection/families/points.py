@@ -15,6 +15,8 @@ from kbfilter.filters.protocol import Filter
 from kbfilter.filters.weighted import Transition, WeightedFilter
 from kbfilter.models.motion import LearnedMotion, Moves
 from kbfilter.models.sensor import SensorBank
+from kbfilter.models.switching import Switches
+from kbfilter.selection.families.chain import SETTINGS
 from kbfilter.selection.family import Family, beside
 from kbfilter.selection.parts import NO_MEMORY, POWERS, Memory, Parts
 from kbfilter.selection.thresholds import AFFORDABLE
@@ -57,10 +59,12 @@ class PointSpec:
     on_lattice: bool = False
     memory: Memory = NO_MEMORY
     power: float = 1.0
+    counts_switches: bool = False
 
     def __str__(self) -> str:
         atoms = f"lattice of {self.atoms}" if self.on_lattice else f"{self.atoms} particles"
-        return f"residual, {atoms}{self.memory}" + f", power {self.power:g}" * (self.power != 1)
+        switches = ", classes move by a Markov chain" * self.counts_switches
+        return f"residual, {atoms}{switches}{self.memory}" + f", power {self.power:g}" * (self.power != 1)
 
 
 class PointFamily(Family[PointSpec]):
@@ -77,6 +81,8 @@ class PointFamily(Family[PointSpec]):
             specs.append(PointSpec(atoms, bool(self.lattice), power=self.settings.power or 1.0))
         if self.settings.memory or parts.tests.any:
             specs.append(PointSpec(self._count(parts.memory), memory=parts.memory, power=parts.power))
+        if self.examples.space.is_discrete.any() and self.settings.motion is None and not self.settings.memory:
+            specs.append(PointSpec(self._count(NO_MEMORY), power=parts.power, counts_switches=True))
         return [spec for spec in dict.fromkeys(specs) if spec.atoms]
 
     def _count(self, memory: Memory) -> int:
@@ -92,6 +98,9 @@ class PointFamily(Family[PointSpec]):
         parts, space, lattice = self.parts, self.examples.space, self.lattice if spec.on_lattice else None
         sensor = parts.sensor(spec.memory)
         atoms: Transition[Belief] = lattice or particles(parts, spec.atoms, spec.memory)
+        if spec.counts_switches and isinstance(atoms, Particles):
+            settings = SETTINGS[bool(self.examples.rows.controls.shape[1])]
+            atoms = replace(atoms, switches=Switches.count(self.examples, settings))
         update = DensityUpdate(sensor, spec.power, lattice.atoms if lattice else None)
         locator = Locator.fit(parts.widened(spec.memory), sensor)
         return Relocating(atoms, update, space, locator) if locator else WeightedFilter(atoms, update, space)
