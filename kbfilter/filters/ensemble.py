@@ -21,6 +21,7 @@ from kbfilter.filters.protocol import Filter, Trace
 from kbfilter.recovery.estimate import Pending, Region, Stored
 
 MOST_LOST = 0.9
+EVEN_MISFIT = 0.08  # nats per channel, by which a member that assumes the steering may lag before it loses half its odds
 
 
 @stored("progress")
@@ -129,6 +130,8 @@ class Ensemble:
 
         calibrator = self.calibrator
         signs = calibrator.signs(progress.misfits, clouds, log_likelihoods, present)
+        if self._assumes_steering.any():
+            handicaps = self._against_steering(signs.misfits) * (1 if handicaps is None else handicaps)
         mix = calibrator(signs, handicaps)
         watched = calibrator.monitor.run(
             log_likelihoods[0], present, progress.alarm, progress.streak, self._finds_itself
@@ -152,6 +155,20 @@ class Ensemble:
         return estimate, replace(
             progress, misfits=signs.misfits[-1], alarm=alarm, streak=watched.streak, novelty=novelty
         )
+
+    def _against_steering(self, misfits: Array) -> Array:
+        """(row, member) the odds that the steering is new, for a member that assumes otherwise, and 1 for the rest.
+
+        The evidence is how much more its foresight of the readings has suffered than that of the best of the rest.
+        """
+        assumes = self._assumes_steering
+        others = np.fmin.reduce(misfits[:, ~assumes], 1, keepdims=True, initial=np.inf)
+        excess = np.nan_to_num(misfits - others).clip(0) * assumes
+        return np.asarray(1 + (excess / EVEN_MISFIT) ** 4)
+
+    @cached_property
+    def _assumes_steering(self) -> Array:
+        return np.array([member.assumes_steering for member in self.members])
 
     @cached_property
     def _finds_itself(self) -> bool:

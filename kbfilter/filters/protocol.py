@@ -75,6 +75,11 @@ class Filter(ABC, Generic[State]):
         return False
 
     @property
+    def assumes_steering(self) -> bool:
+        """Whether it reads the controls as evidence of the state. If so, it is mixed with a filter that does not."""
+        return False
+
+    @property
     def extrapolates(self) -> bool:
         """Whether it still tracks beyond the training states."""
         return False

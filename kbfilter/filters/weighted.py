@@ -122,6 +122,10 @@ class WeightedFilter(Reversible[B]):
         return self.transition.extrapolates and self.rule.extrapolates
 
     @property
+    def assumes_steering(self) -> bool:
+        return getattr(self.transition, "assumes_steering", False)
+
+    @property
     def heeds_extra_noise(self) -> bool:
         return isinstance(self.rule, NoisyUpdate)
 

@@ -19,6 +19,7 @@ from kbfilter.selection.trials import Stretch, Trial, Trials
 
 CHUNK = 1024
 SCORED = 1200  # rows of new runs
+NEW_STEERING = 0.1  # its prior probability
 
 
 @stored("candidate")
@@ -34,6 +35,10 @@ def mix(finalists: Sequence[Trial], trials: Trials) -> tuple[Ensemble, tuple[Can
     records = [(trial.densities, trial.errors, trial.member.cost) for trial in finalists]
     evidence = Evidence(*map(np.array, zip(*records, strict=True)))
     shares = stack(evidence, trials.is_hedged or averaging_pays(evidence))
+    others = [k for k, trial in enumerate(finalists) if not trial.member.assumes_steering]
+    if others and not shares[others].any():  # held-out rows cannot show how the next run will be steered
+        shares *= 1 - NEW_STEERING
+        shares[max(others, key=lambda k: finalists[k].score)] = NEW_STEERING
     kept = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares)]
     members, examples = [finalists[k] for k in kept], trials.examples
     ensemble = Ensemble(

@@ -46,10 +46,14 @@ def search(families: Sequence[Family[Any]], trials: Trials) -> list[Trial]:
         if own and lag(entries[best := min(own, key=lambda k: lag(entries[k]))]) < reach:
             entries[best] = climbed(entries[best])
     entries = [entry for entry in entries if entry.trial.is_complete]
-    # One with a sensor is kept in any case, to draw the sensor from and to explain bad stretches by.
-    sensing = min(entries, key=lambda entry: (not entry.trial.member.has_sensor, lag(entry)))
+    # A model of motion and sensor is kept in any case: to draw the sensor from, and to follow new steering.
+    sensing = min(entries, key=lambda entry: (not _is_causal(entry.trial), lag(entry)))
     hopeful = [entry for entry in entries if entry is sensing or lag(entry) < thresholds.HOPELESS]
     finishing = [entry for entry in hopeful if lag(entry) < thresholds.IN_REACH]
     finished = {entry.spec: tried(entry.family, entry.family.finished(entry.spec)).trial for entry in finishing}
     finalists = [finished.get(entry.spec, entry.trial) for entry in hopeful]
     return [trial if trial.is_complete else entry.trial for trial, entry in zip(finalists, hopeful, strict=True)]
+
+
+def _is_causal(trial: Trial) -> bool:
+    return trial.member.has_sensor and not trial.member.assumes_steering

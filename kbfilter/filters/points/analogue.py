@@ -2,7 +2,7 @@
 
 This is the kernel sum rule with local, non-negative weights. It assumes nothing about the motion, and
 never leaves the paths that were seen, so it suits routes that repeat and motion that branches.
-A control chooses among an atom's successors, and never among the atoms: it is a cause, and no evidence of the state.
+Atoms that were reached by a control like the present one gain weight, which is right while the steering is as it was.
 A step costs O(atoms · neighbours).
 """
 
@@ -67,6 +67,10 @@ class Analogues:
     def cost(self) -> float:
         return 15 + len(self.folds) * (self.neighbours + 5) / 2000
 
+    @property
+    def assumes_steering(self) -> bool:
+        return bool(len(self.controls))
+
     @cached_property
     def kernel(self) -> Kernel:
         """As wide as the neighbourhood that an atom hands its weight to, were the atoms spread along a path."""
@@ -77,22 +81,21 @@ class Analogues:
         return Belief(self.atoms, weights, self.kernel)
 
     def predict(self, belief: Belief, control: Array, elapsed: float, row: int) -> Belief:
-        weights = self._restarts.copy()
-        _hand_on(belief.weights, *self._moves, self._fits(control, elapsed), self._staying(control, elapsed), weights)
+        staying, weights = self._staying(control, elapsed), self._restarts.copy()
+        _hand_on(belief.weights, *self._moves, staying, weights)
+        if len(self.controls):
+            drive = np.array([*control.tolist(), math.log(elapsed)], np.float32)
+            nearness = _nearness(self.controls, drive)
+            weights *= nearness ** (2 - 2 * staying) if staying else nearness * nearness
+            weights /= weights.sum()
         return Belief(self.atoms, weights, self.kernel)
 
     def backward(self, before: Belief, predicted: Belief, later: Array, control: Array, elapsed: float) -> Array:
-        staying, fits = self._staying(control, elapsed), self._fits(control, elapsed)
-        ratio = later / (predicted.weights + 1e-30)
-        totals = self._matrix @ fits / (1 - RESTART) if len(self.controls) else 1
-        handed = (1 - staying) * (self._matrix @ (ratio * fits).T).T / totals + staying * ratio
+        staying, expected = self._staying(control, elapsed), self._restarts.copy()
+        _hand_on(before.weights, *self._moves, staying, expected)
+        ratio = later / (expected + 1e-30)
+        handed = (1 - staying) * (self._matrix @ ratio.T).T + staying * ratio
         return np.asarray(before.weights * (handed + (ratio @ self._restarts)[..., None]))
-
-    def _fits(self, control: Array, elapsed: float) -> Array:
-        """(atom,) how near the control that led to each atom is to this one."""
-        if not len(self.controls):
-            return self._evenly
-        return _nearness(self.controls, np.array([*control.tolist(), math.log(elapsed)], np.float32))
 
     def _staying(self, control: Array, elapsed: float) -> float:
         """The chance that part of a step has not yet led to the next atom, where training had only whole steps."""
@@ -121,10 +124,6 @@ class Analogues:
         return csr_array((chances.ravel(), successors.ravel(), starts), shape=(len(chances),) * 2)
 
     @cached_property
-    def _evenly(self) -> Array:
-        return np.ones(len(self.folds), np.float32)
-
-    @cached_property
     def _restarts(self) -> Array:
         return RESTART * self._usual
 
@@ -135,30 +134,27 @@ class Analogues:
 
 
 @compiled
-def _hand_on(weights: Array, successors: Array, chances: Array, fits: Array, staying: float, received: Array) -> None:
+def _hand_on(weights: Array, successors: Array, chances: Array, staying: float, received: Array) -> None:
     """Add to `received`. Most atoms hold far less than a restart gives each, and are passed over."""
     least = NEGLIGIBLE * RESTART / len(weights)
     for atom in range(len(weights)):
         if weights[atom] > least:
             received[atom] += staying * weights[atom]
-            total = 0.0
+            leaving = np.float32((1 - staying) * weights[atom])
             for k in range(successors.shape[1]):
-                total += chances[atom, k] * fits[successors[atom, k]]
-            leaving = np.float32((1 - RESTART) * (1 - staying) * weights[atom] / total)
-            for k in range(successors.shape[1]):
-                received[successors[atom, k]] += leaving * chances[atom, k] * fits[successors[atom, k]]
+                received[successors[atom, k]] += leaving * chances[atom, k]
 
 
 @compiled
 def _nearness(controls: Array, drive: Array) -> Array:
-    """(atom,) a squared Cauchy kernel between each atom's control and this one. An unknown control fits all."""
+    """(atom,) a Cauchy kernel between each atom's control and this one. An unknown control fits all."""
     totals, sharpness = np.ones(controls.shape[1], np.float32), np.float32(1 / CONTROL_WIDTH)
     for i in range(len(controls)):
         for atom in range(len(totals)):
             gap = (controls[i, atom] - drive[i]) * sharpness
             totals[atom] += gap * gap if gap == gap else np.float32(0)
     for atom in range(len(totals)):
-        totals[atom] = max(np.float32(1) / totals[atom] ** 2, np.float32(1e-20))
+        totals[atom] = np.float32(1) / totals[atom]
     return totals
 
 
