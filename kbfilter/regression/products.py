@@ -24,7 +24,8 @@ from kbfilter.regression.ridge import FOLDS
 
 SEARCH_ROWS = 4000
 LAW = 10.0  # standard errors
-DECAY_PRICE = 2.5  # nats; a random walk's own slope is about −1.5 standard errors (Dickey and Fuller 1979)
+RANDOM_WALK = -1.5  # standard errors; the slope that one seems to have, on average (Dickey and Fuller 1979)
+DECAY_PRICE = 2.5  # nats
 REMAINDER = 0.1  # the most that local terms and bumps may explain, as a share of what the laws do
 FARTHEST = 30.0  # spreads; a product's factors stop here
 POWER_REACH = 2.0  # times the training range; a power's stop here, as it may only be the start of some curve's series
@@ -169,9 +170,10 @@ def _with_decay(fit: sparse.Fit, table: Array, target: Array, own: int) -> spars
         return fit
     roots = np.sqrt(sparse.robust_weights(target - fit.coefficients @ features[:-1]))
     _, coefficients, errors = sparse.backward(features * roots, target * roots, np.zeros(len(terms)))
-    if coefficients[-1] >= 0:
+    score = coefficients[-1] / errors[-1]
+    if score > RANDOM_WALK:
         return fit
-    chance = expit((coefficients[-1] / errors[-1]) ** 2 / 2 - DECAY_PRICE)
+    chance = expit(score**2 / 2 - DECAY_PRICE)
     return sparse.Fit(
         terms, chance * coefficients + (1 - chance) * np.r_[fit.coefficients, 0], np.r_[fit.errors, errors[-1]]
     )
