@@ -183,4 +183,5 @@ class Tracker:
     def _posterior(self, parts: Sequence[Estimate], times: "pd.Index[Any]", run: Run) -> Posterior:
         states = self._fitted.schema.states
         frame = Frame({"time": times}, states.columns, time_attrs=run.time_attrs)
-        return Posterior(Series(parts, states.space), frame, self._fitted.settings)
+        channels = self._fitted.schema.observations.columns.names
+        return Posterior(Series(parts, states.space), frame, self._fitted.settings, channels)

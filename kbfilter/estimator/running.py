@@ -112,15 +112,16 @@ class Runner:
     def posteriors(self, batch: Batch, outcomes: Sequence[Outcome], columns: Columns | None = None) -> Any:
         fitted = self.fitted
         columns = columns or fitted.schema.states.columns
+        channels = fitted.schema.observations.columns.names
         if batch.form == "tracks":
             if not all(times.equals(outcomes[0][1]) for _, times in outcomes):
                 raise InputError("the tracks of one result need the same times; give at as one list for all")
             series = Series([part for one, _ in outcomes for part in one.parts], outcomes[0][0].space)
             axes = {"track": pd.Index([run.label for run in batch.runs]), "time": outcomes[0][1]}
-            return Posterior(series, Frame(axes, columns, {}, batch.runs[0].time_attrs), fitted.settings)
+            return Posterior(series, Frame(axes, columns, {}, batch.runs[0].time_attrs), fitted.settings, channels)
         labels = [{} if run.positions is None else {"sequence": run.label} for run in batch.runs]
         posteriors = [
-            Posterior(series, Frame({"time": times}, columns, label, run.time_attrs), fitted.settings)
+            Posterior(series, Frame({"time": times}, columns, label, run.time_attrs), fitted.settings, channels)
             for (series, times), label, run in zip(outcomes, labels, batch.runs, strict=True)
         ]
         return posteriors[0] if batch.form == "one" else posteriors

@@ -139,6 +139,8 @@ def _write_netcdf(path: Path, piece: xr.Dataset, is_first: bool) -> None:
 def _write_zarr(path: Path, piece: xr.Dataset, is_first: bool) -> None:
     # Text of any length, so that a longer label in a later piece is not cut short.
     piece = piece.assign_coords({name: c.astype(object) for name, c in piece.coords.items() if c.dtype.kind == "U"})
+    if not piece.chunksizes:  # Dask's pieces are all alike, and text of any length would have to be computed first
+        piece = piece.assign({name: own.astype(object) for name, own in piece.items() if own.dtype.kind == "U"})
     encoding = _time_encoding(piece) if piece.chunksizes else _chunked(piece, "chunks")
     options = {"encoding": encoding} if is_first else {"append_dim": "time"}
     piece.to_zarr(path, consolidated=True, zarr_format=2, **options)

@@ -4,6 +4,7 @@ import sys
 from itertools import product
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -22,6 +23,8 @@ def flat_table(summary: xr.Dataset) -> pd.DataFrame:
         if set(rest) <= {"state", "state_other", "ci_bound", "state_class"} and "time" in variables[name].dims:
             keys = list(product(*(variables[dim].to_numpy().tolist() for dim in rest)))
             columns = variables[name].transpose(*steps, *rest).to_numpy().reshape(-1, len(keys)).T
+            if columns.dtype.kind in "UO":
+                columns = np.vectorize(_as_text, otypes=[object])(columns)
             headers = ("_".join([str(name).removeprefix("state_"), *key]) for key in keys)
             table.update(zip(headers, columns, strict=True))
     return pd.DataFrame(table)

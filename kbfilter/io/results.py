@@ -83,6 +83,14 @@ def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
     )
 
 
+def channel_names(dataset: xr.Dataset) -> list[str]:
+    """Those of the observations, which `suspect_channel` counts along. Results of formats 1 and 2 have none."""
+    names = [str(name) for name in json.loads(dataset.attrs.get("channels", "[]"))]
+    if names and "suspect_channel" in dataset and not np.isin(dataset["suspect_channel"], range(-1, len(names))).all():
+        raise ValueError("its suspect_channel is not the position of a channel")
+    return names
+
+
 def _kernel(dataset: xr.Dataset) -> Kernel:
     kind = CLASSES.get(dataset.attrs.get("kernel", ""))
     return kind(dataset["kernel_bandwidth"].to_numpy()) if kind and issubclass(kind, RadialKernel) else USUAL_KERNEL

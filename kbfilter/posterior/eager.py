@@ -44,8 +44,9 @@ class Posterior:
     The density is recovered on first use, so asking only for means costs nothing extra.
     """
 
-    def __init__(self, series: Series, frame: Frame, settings: str = "{}") -> None:
+    def __init__(self, series: Series, frame: Frame, settings: str = "{}", channels: Sequence[str] = ()) -> None:
         self._series, self.frame, self._settings = series, frame, settings
+        self._channels = tuple(channels)  # the observations' names, where they are known
 
     def __len__(self) -> int:
         return len(self.frame.axes["time"])
@@ -93,7 +94,7 @@ class Posterior:
         if len(set(chosen)) != len(chosen) or not len(chosen):
             raise InputError(f"marginal needs one or more different states, not {states}")
         frame = replace(self.frame, columns=self.frame.columns.select(chosen))
-        return Posterior(self._series.marginal(chosen), frame, self._settings)
+        return Posterior(self._series.marginal(chosen), frame, self._settings, self._channels)
 
     def embedding(self, t: int, track: int = 0) -> Embedding:
         """The weighted atoms behind the step at position `t`, under the lead filter's own kernel.
@@ -360,7 +361,7 @@ class Posterior:
             densities = np.stack([self.grid({name: axes[name]}) for name in self.states], -2)
             dataset["marginal_density"] = ((*self.frame.axes, "state", "grid"), densities)
             dataset.coords["grid_value"] = (("state", "grid"), np.array([axes[name] for name in self.states]))
-        return dataset.assign_attrs(stored.attrs | files.stamp("posterior"))
+        return dataset.assign_attrs(stored.attrs | files.stamp("posterior"), channels=json.dumps(self._channels))
 
     def save(self, path: files.PathLike, ci_prob: float = 0.9, grid: Axes | None = None) -> None:
         """To netCDF, or by the suffix to Zarr or CSV. A CSV holds only the summary, and cannot be loaded again."""
@@ -370,7 +371,8 @@ class Posterior:
     @classmethod
     def from_dataset(cls, dataset: xr.Dataset) -> "Posterior":
         stored, space, frame = results.from_variables(dataset)
-        return cls(Series([stored], space), frame, json.dumps(json.loads(dataset.attrs.get("settings", "{}"))))
+        settings = json.dumps(json.loads(dataset.attrs.get("settings", "{}")))
+        return cls(Series([stored], space), frame, settings, results.channel_names(dataset))
 
     @property
     def _density(self) -> Density:
@@ -378,13 +380,16 @@ class Posterior:
 
     def _diagnostics(self) -> dict[str, xr.DataArray]:
         found = {name: self.frame.label(values) for name, values in self._series.diagnostics.items()}
+        if self._channels and "suspect_channel" in found:
+            names = np.array([*self._channels, ""])  # the position −1 means none
+            found["suspect_name"] = self.frame.label(names[self._series.diagnostics["suspect_channel"].astype(int)])
         if self.space.has_angles:
             is_undefined = self.space.angles & (abs(self._density.resultant) < NO_DIRECTION)
             found["no_mean_direction"] = self.frame.label(is_undefined, "state")
         return found
 
     def _take(self, steps: Array, frame: Frame) -> "Posterior":
-        return Posterior(self._series.take(steps), frame, self._settings)
+        return Posterior(self._series.take(steps), frame, self._settings, self._channels)
 
     def _located(self, standard: Array, *dims: str, name: str | None = None) -> xr.DataArray:
         return self.frame.label(self._restored(standard), *dims, "state", name=name, in_units=True)
