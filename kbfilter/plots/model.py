@@ -14,6 +14,7 @@ from kbfilter.data.schema import Role
 from kbfilter.embeddings.belief import Belief, Rows
 from kbfilter.embeddings.space import wrap
 from kbfilter.filters.points.analogue import Analogues
+from kbfilter.filters.points.lattice import Lattice
 from kbfilter.filters.protocol import Forecaster
 from kbfilter.plots.style import BLUE, GREY, axes_or_new, legend_above, plain
 
@@ -85,7 +86,11 @@ class ModelPlots:
         if is_curve:
             first, last = np.quantile(self._states[:, k], [0.002, 0.998])
             places = np.linspace(first, last, CURVE_POINTS)
-        levels = np.array([self._sensed(place, k, j) for place in places])
+        starts = [self._near(place, k) for place in places]
+        levels = np.array([self._sensed(start, j) for start in starts])
+        if is_curve and isinstance(getattr(self._filter, "transition", None), Lattice):  # it moves them onto its grid
+            taken = np.array([self._filter.run(start, self._empty(1))[0].cloud.mean()[0, k] for start in starts])
+            places = places + wrap(taken - places) if state_role.space.angles[k] else taken
         levels[1:][role.space.angles[j] & (abs(np.diff(levels[:, 0])) > np.pi)] = np.nan  # no line across the seam
         mean, low, high = levels.T * role.space.scale[j] + role.space.centre[j]
         if role.space.centre[j] == 0 and role.space.scale[j] == 1 and not role.space.angles[j]:
@@ -110,14 +115,18 @@ class ModelPlots:
         origin = cloud[:1].mean()[0] if self._is_on_examples else state
         return np.array([origin, _draw(Belief(points[0], weights[0]), rng)])
 
-    def _sensed(self, place: float, state: int, channel: int) -> Array:
-        """The mean reading, and the ends of its central 90%, where one `state` is at `place`."""
-        assert isinstance(self._filter, Forecaster)
+    def _near(self, place: float, state: int) -> Any:
+        """The filter, started with one `state` at `place` and the others as they were near it in training."""
         gaps = abs(self._states[:, state] - place)
         points = self._states[gaps <= np.quantile(gaps, NEIGHBOURS)]
         if not self._is_on_examples:
             points[:, state] = place
-        draws = next(self._filter.observe(self._filter.start(Belief.even(points.T)), self._empty(1), 0))
+        return self._filter.start(Belief.even(points.T))
+
+    def _sensed(self, start: Any, channel: int) -> Array:
+        """The mean reading from there, and the ends of its central 90%."""
+        assert isinstance(self._filter, Forecaster)
+        draws = next(self._filter.observe(start, self._empty(1), 0))
         readings, weights = draws.points[channel].astype(float), draws.weights.clip(0).astype(float)
         if np.isnan(readings).any():
             raise InputError(f"the model of the sensor leaves out {self._schema.observations.columns.names[channel]}")
