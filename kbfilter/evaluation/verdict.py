@@ -107,7 +107,8 @@ def _worst(report: xr.Dataset) -> str:
     if not report.sizes["stretch"]:
         return ""
     first, last = (report[name].to_series().iloc[0] for name in ("stretch_start", "stretch_end"))
-    return f"The worst stretch is from time {first} to {last}, with an RMSE of {report['stretch_rmse'][0]:.3g}."
+    error = float(report["stretch_rmse"][0])
+    return f"The worst stretch, by NLL, is from time {first} to {last}, with an RMSE of {error:.3g}."
 
 
 def _advice(report: xr.Dataset, is_biased: bool, coverage_side: int) -> str:

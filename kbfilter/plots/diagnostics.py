@@ -28,7 +28,8 @@ def draw_diagnostics(found: xr.Dataset, ax: Any = None) -> np.ndarray:
     times = time_values(found.get_index("time"))
     rows = evenly(len(times), MOST_STEPS)
     for panel, name in zip(axes, names, strict=True):
-        panel.plot(times[rows], found[name][rows], color=BLUE, linewidth=0.8)
+        line = ".-" if found[name].isnull().any() else "-"  # a line alone would hide a value between two gaps
+        panel.plot(times[rows], found[name][rows], line, color=BLUE, linewidth=0.8, markersize=2)
         panel.set_ylabel(PANELS[name])
     raised = [flag for flag in FLAGS if flag[0] in found and found[flag[0]].any()]
     for place, (name, colour, marker) in enumerate(raised):

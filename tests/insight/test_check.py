@@ -33,8 +33,8 @@ def test_clean_runs_are_not_stale(model):
     [
         ("a", lambda run: -run["a"]),
         ("a", lambda run: run["b"]),
-        ("a", lambda run: run["a"] + 0.5),
-        ("amps", lambda run: 1.5 * run["amps"]),
+        ("amps", lambda run: run["amps"] + 0.5),
+        ("b", lambda run: 1.5 * run["b"]),  # far from 0 at the onset; a gain does not show at 0
         ("room", lambda run: 0 * run["room"] + 20),
         ("room", lambda run: run["room"] + 10),
         ("b", lambda run: np.nan * run["b"]),
