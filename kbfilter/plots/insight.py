@@ -57,7 +57,7 @@ def check(found: xr.Dataset, ax: Axes | None = None) -> Axes:
     mesh = ax.pcolormesh(times[rows], places, distances, cmap=DISTANCES, norm=TwoSlopeNorm(1, 0, 3), rasterized=True)
     colour_bar(ax, mesh, "distance (limit = 1)", extend="max", ticks=[0, 1, 2, 3])
     if found["is_stale"]:
-        onset = times[index.get_indexer(found["since"].expand_dims("row").to_series())[0]]
+        onset = times[int(index.isin(found["since"].expand_dims("row").to_series()).argmax())]
         ax.axvline(onset, color="k", linestyle="--", linewidth=1, label="unlike training from here")
         legend_above(ax)
     ax.set_yticks(places, map(plain, shown["channel"].values))

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import subprocess
 import sys
 
@@ -78,7 +79,8 @@ def test_evaluate_and_its_report(run, folder):
     assert scores["nll"] < scores["baselines"]["kalman decoder"]["nll"] and 0.8 < scores["coverage"] < 1
     page = (folder / "report.html").read_text("utf-8")
     assert "&lt;b&gt;long" in page and "<b>" not in page and "://" not in page
-    assert page.index("Verdict") < page.index("Scores") and "NaN" not in page and "accuracy" not in page
+    text = re.sub('src="data:[^"]*"', "", page)  # a picture's base64 may spell anything
+    assert text.index("Verdict") < text.index("Scores") and "NaN" not in text and "accuracy" not in text
 
 
 def test_plot(run, folder):

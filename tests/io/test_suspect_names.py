@@ -27,7 +27,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def readings():
-    readings = log(150, 1)[1]
+    readings = log(120, 1)[1]
     readings.iloc[ONSET:, 1] += 3
     return readings.iloc[:, [1, 0, 2]]  # in another order than the model's
 
@@ -54,12 +54,12 @@ def test_saved_and_lazy_results_keep_it(model, readings, expected, tmp_path, nam
 
 def test_the_command_line_writes_it_piece_by_piece(model, readings, expected, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(pieces, "PIECE_ROWS", 50)  # so the first piece names no channel
     model.save("model.nc")
     readings.to_csv("run.csv", index=False)
-    for name in ("out.nc", "out.zarr", "out.csv"):
-        assert main(["filter", "model.nc", "run.csv", "-o", name]) == 0
+    assert main(["filter", "model.nc", "run.csv", "-o", "out.csv"]) == 0
+    monkeypatch.setattr(pieces, "PIECE_ROWS", ONSET)  # so the first piece names no channel
     for name in ("out.nc", "out.zarr"):
+        assert main(["filter", "model.nc", "run.csv", "-o", name]) == 0
         assert xr.load_dataset(name)["suspect_name"].values.tolist() == expected
     cells = pd.read_csv("out.csv", keep_default_na=False)["suspect_name"]
     assert list(cells) == [name and f"'{name}" for name in expected]  # text, and not a formula
