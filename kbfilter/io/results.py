@@ -83,10 +83,12 @@ def from_variables(dataset: xr.Dataset) -> tuple[Stored, Space, Frame]:
     )
 
 
-def channel_names(dataset: xr.Dataset) -> list[str]:
+def channel_names(dataset: xr.Dataset) -> list[str] | None:
     """Those of the observations, which `suspect_channel` counts along. Results of formats 1 and 2 have none."""
-    names = [str(name) for name in json.loads(dataset.attrs.get("channels", "[]"))]
-    if names and "suspect_channel" in dataset and not np.isin(dataset["suspect_channel"], range(-1, len(names))).all():
+    if (recorded := json.loads(dataset.attrs.get("channels", "null"))) is None:
+        return None
+    names = [str(name) for name in recorded]
+    if "suspect_channel" in dataset and not np.isin(dataset["suspect_channel"], range(-1, len(names))).all():
         raise ValueError("its suspect_channel is not the position of a channel")
     return names
 

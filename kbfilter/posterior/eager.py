@@ -44,9 +44,11 @@ class Posterior:
     The density is recovered on first use, so asking only for means costs nothing extra.
     """
 
-    def __init__(self, series: Series, frame: Frame, settings: str = "{}", channels: Sequence[str] = ()) -> None:
+    def __init__(
+        self, series: Series, frame: Frame, settings: str = "{}", channels: Sequence[str] | None = None
+    ) -> None:
         self._series, self.frame, self._settings = series, frame, settings
-        self._channels = tuple(channels)  # the observations' names, where they are known
+        self._channels = channels  # the observations' names, where they are known
 
     def __len__(self) -> int:
         return len(self.frame.axes["time"])
@@ -380,7 +382,7 @@ class Posterior:
 
     def _diagnostics(self) -> dict[str, xr.DataArray]:
         found = {name: self.frame.label(values) for name, values in self._series.diagnostics.items()}
-        if self._channels and "suspect_channel" in found:
+        if self._channels is not None and "suspect_channel" in found:
             names = np.array([*self._channels, ""])  # the position −1 means none
             found["suspect_name"] = self.frame.label(names[self._series.diagnostics["suspect_channel"].astype(int)])
         if self.space.has_angles:
