@@ -29,9 +29,7 @@ FARTHEST = 1e4
 WIDEST_STATE, WIDEST_MEMORY = 0.8, 2.0  # training spreads; sigma points beyond the data inflate a forecast of chaos
 WIDEST_ANGLE = 1.5  # radians; sigma points any further out would meet round the back
 DRAWS = 2048
-FREEDOM_PRICE = (
-    0.4  # nats a row; a belief that ignores the invariants can always soak up a little of a sensor's error
-)
+FREEDOM_PRICE = 0.4  # nats a row; a belief that ignores the invariants can always soak up a little of a sensor's error
 MOST_GAIN, MOST_LOG_ODDS = 2.0, 12.0  # nats that one row may count for, and all rows together
 
 Atoms = tuple[Array, Array, Array]  # weights (atom,), means (atom, n), covariances (atom, n, n)

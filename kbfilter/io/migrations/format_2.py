@@ -127,8 +127,9 @@ def _progress(old: Node, ensemble: Node) -> Node:
     states = tuple(_state(state, member, prior) for state, member in zip(old["states"], members, strict=True))
     misfits = old.fields.get("misfits")
     kept = {name: old[name] for name in ("alarm", "streak", "novelty", "offsets") if name in old.fields}
-    kept["faults"] = fault_state(old.fields.get("screen"), len(ensemble["log_scales"]))
-    return Node("progress", kept | {"states": states, "misfits": np.zeros(len(states)) if misfits is None else misfits})
+    misfits = np.zeros(len(states)) if misfits is None else misfits
+    faults = fault_state(old.fields.get("screen"), len(ensemble["log_scales"]))
+    return Node("progress", kept | {"states": states, "misfits": misfits, "faults": faults})
 
 
 def _state(old: Node, member: Node, prior: Node | None) -> Node:
