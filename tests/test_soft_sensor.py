@@ -48,6 +48,13 @@ def test_the_default_runs_through_kernel_bayes_rule_and_the_recovery_layer(monke
     assert late.weights @ late.points == pytest.approx(posterior.mean()[90].values)
 
 
+def test_one_mistyped_sample_does_not_spoil_the_rows_after_it(model):
+    known = np.where(np.arange(200) == 100, LEVEL[:200] + 10, np.nan)
+    told, untold = (model.filter(PUMP[:200], known_states=own).isel(time=slice(101, None)) for own in (known, None))
+    assert coverage(told, LEVEL[101:200]) > 0.85
+    assert rmse(told.mean(), untold.mean()) < LEAK
+
+
 def test_samples_of_the_truth_remove_what_they_can_of_the_leak(model):
     ages = np.arange(20)
     filtered, smoothed = (call(PUMP, known_states=SAMPLES) for call in (model.filter, model.smooth))

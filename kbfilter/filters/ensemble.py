@@ -21,9 +21,7 @@ from kbfilter.filters.protocol import Filter, Trace
 from kbfilter.recovery.estimate import Pending, Region, Stored
 
 MOST_LOST = 0.9
-EVEN_MISFIT = (
-    0.08  # nats per channel, the lag at which new steering has even odds
-)
+EVEN_MISFIT = 0.08  # nats per channel, the lag at which new steering has even odds
 
 
 @stored("progress")

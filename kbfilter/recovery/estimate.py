@@ -27,6 +27,12 @@ MEMBER_COMPONENTS = 10
 MIXTURE_BYTES = 5000
 ATOM_BYTES = 2500
 HEDGE = 0.02  # the most that the broad component adds to a variance while nothing is amiss
+FEW_ROWS = 50
+
+
+def unseen_breadth(rows: float) -> float:
+    """How many times the variance of so many training rows the state's own may be, as few rows show only a part."""
+    return 1 + (FEW_ROWS / rows) ** 2
 
 
 @stored("region")
@@ -41,12 +47,13 @@ class Region:
 
     @classmethod
     def around(cls, states: Array, angles: Array, folds: Array) -> "Region":
+        breadth = unseen_breadth(len(states))
         kept = scattered(len(states), 2000)
         states, folds = states[kept], folds[kept]
         lifted = lift(states.T, angles).T
         gaps = [KDTree(lifted[folds != k]).query(lifted[folds == k])[0] for k in np.unique(folds) if (folds != k).any()]
         reach = max(float(np.quantile(np.concatenate(gaps), 0.99)) if gaps else 0.0, 0.25)
-        covariance = np.atleast_2d(np.cov(states.T)) + 1e-10 * np.eye(len(angles))
+        covariance = breadth * np.atleast_2d(np.cov(states.T)) + 1e-10 * np.eye(len(angles))
         return cls(states, angles, covariance, min(1.5 * reach, np.sqrt(len(angles))))
 
     def mass_outside(self, mixture: Mixture) -> Array:

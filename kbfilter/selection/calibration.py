@@ -21,7 +21,7 @@ from kbfilter.embeddings.belief import RESTART
 from kbfilter.filters.calibrator import Calibrator, MisfitScale, Signs, Slopes
 from kbfilter.filters.monitor import Monitor
 from kbfilter.recovery.density import Density
-from kbfilter.recovery.estimate import Mix, Widening
+from kbfilter.recovery.estimate import FEW_ROWS, Mix, Widening, unseen_breadth
 from kbfilter.selection import thresholds
 from kbfilter.selection.stacking import error_weight
 from kbfilter.selection.trials import Trial
@@ -33,7 +33,7 @@ LOG_WIDTHS = STRIDE * np.arange(-6, 15)  # at which densities are tabulated
 SHARE_DEVIATION, SLOPE_DEVIATION, BROAD_DEVIATION = 0.7, 0.1, 4.0  # of their logs, in every prior
 ONE_EPISODE = 16  # rows; so few cannot even show that their errors belong together
 VARIANCE_WEIGHT = 0.15
-CEILING, FEW_ROWS = 1.5, 50  # fewer rows may show only a small part of the state's variance
+CEILING = 1.5  # of the state's variance
 
 
 class Prior(NamedTuple):
@@ -72,7 +72,7 @@ def fit_calibrator(members: Sequence[Trial], shares: Array) -> Calibrator:
         np.ones(len(members)),
         np.array(prior.slopes),
         0.0,
-        Widening(WIDTHS, np.tile(softmax(prior.log_odds), (len(members), 1)), CEILING * (1 + (FEW_ROWS / rows) ** 2)),
+        Widening(WIDTHS, np.tile(softmax(prior.log_odds), (len(members), 1)), CEILING * unseen_breadth(rows)),
         MisfitScale.fit(log_likelihoods, trials.present, prior.margin),
         np.where(trials.examples.space.angles, np.inf, variances),
         np.array([states.min(0), states.max(0)]),

@@ -17,6 +17,7 @@ from kbfilter.filters.known import EXACT
 from kbfilter.regression.processes import Moments, predict, update
 
 WEAKEST_PRIOR = 0.95  # of the training variance; a prior that is wider only tilts the belief
+TYPO, TYPO_SCALE = 0.01, 10.0  # the chance of a mistyped state, and the scale of its Cauchy density in deviations
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,18 @@ class HiddenErrors:
                     update(belief.mean, belief.covariance, plain(axis @ self.loadings(0)), value, noise, work)
             if self.known is not None:
                 for j in np.flatnonzero(np.isfinite(self.known[row])):
-                    update(belief.mean, belief.covariance, self.loadings(row)[j], self.known[row, j], EXACT, work)
+                    belief = _told(belief, self.loadings(row)[j], self.known[row, j])
             yield belief
+
+    def pinned(self, means: Array, covariances: Array) -> tuple[Array, Array]:
+        """The errors' moments, with each known state taken as exact on its own row, whatever other rows make of it."""
+        if self.known is None:
+            return means, covariances
+        means, covariances = means.copy(), covariances.copy()
+        entries, work = np.eye(means.shape[1]), np.empty(means.shape[1])
+        for row, j in np.argwhere(np.isfinite(self.known)).tolist():
+            update(means[row], covariances[row], entries[j], self.known[row, j], EXACT, work)
+        return means, covariances
 
     def smoothed(self, filtered: Sequence[Moments], lag: int | None) -> list[Moments]:
         """Given the known states of later rows too: all of them, or those in the next `lag` rows."""
@@ -107,6 +118,25 @@ class HiddenErrors:
     @cached_property
     def _correlation(self) -> Array:
         return np.asarray(self.usual @ self.usual.T)
+
+
+def _told(belief: Moments, loading: Array, error: float) -> Moments:
+    """After an exact reading of h that may be a typo. The two outcomes are merged by their moments.
+
+    With innovation ν of variance S, gain K and a probability p of no typo, the mean gains p K ν and the covariance
+    (p (1 − p) ν² − p S) K Kᵀ, as in probabilistic data association (Bar-Shalom and Tse 1975).
+    """
+    cross = belief.covariance @ loading
+    variance = loading @ cross + EXACT
+    innovation = error - loading @ belief.mean
+    square = innovation**2 / variance
+    if_right = (1 - TYPO) * 3 / 8 * (1 + square / 4) ** -2.5  # Student's t with 4 degrees of freedom
+    if_typo = TYPO * TYPO_SCALE / (np.pi * (TYPO_SCALE**2 + square))
+    chance = if_right / (if_right + if_typo)
+    growth = chance * ((1 - chance) * square - 1) / variance
+    return Moments(
+        belief.mean + chance * innovation / variance * cross, belief.covariance + growth * np.outer(cross, cross)
+    )
 
 
 def prior_as_readings(prior: Moments, training: Moments) -> tuple[Array, Array, Array]:

@@ -86,7 +86,7 @@ class Decoder(Filter[DecoderState]):
         if _is_informed(state, rows):
             for row, latest in enumerate(self._filtered(state, regressed, errors)):
                 means[row], covariances[row] = errors.at(row, latest)
-        cloud = self._cloud(regressed, rows, means, covariances)
+        cloud = self._cloud(regressed, rows, *errors.pinned(means, covariances))
         return Trace(cloud, regressed.log_likelihood), DecoderState(memory, latest)
 
     def smooth(self, state: DecoderState, rows: Rows, lag: int | None) -> Trace:
@@ -95,7 +95,7 @@ class Decoder(Filter[DecoderState]):
         means, covariances = errors.stationary()
         if _is_informed(state, rows):
             means, covariances = errors.moments(errors.smoothed(list(self._filtered(state, regressed, errors)), lag))
-        return Trace(self._cloud(regressed, rows, means, covariances), regressed.log_likelihood)
+        return Trace(self._cloud(regressed, rows, *errors.pinned(means, covariances)), regressed.log_likelihood)
 
     def sample_paths(self, state: DecoderState, rows: Rows, count: int, rng: np.random.Generator) -> Array:
         """Paths of the hidden errors, each step of which is carried to the same quantile of the smoothed belief."""
@@ -106,7 +106,7 @@ class Decoder(Filter[DecoderState]):
         gaps = errors.paths(filtered, count, rng) - means[:, None]
         scores = np.linalg.solve(_roots(covariances), gaps.mT).mT.clip(-8, 8)
         size = self._targets.size  # the first vote's error picks the class, and a high one favours its own
-        cloud = self._cloud(regressed, rows, means, covariances)
+        cloud = self._cloud(regressed, rows, *errors.pinned(means, covariances))
         return cloud.points_at(scores[..., :size], -scores[..., size if self._targets.votes else 0])
 
     def most_probable_path(self, state: DecoderState, rows: Rows) -> Array:
