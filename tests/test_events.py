@@ -62,7 +62,7 @@ def test_a_leak_that_one_meter_sees_is_followed():
     rng = np.random.default_rng(0)
     model = kb.KernelBayesFilter("gaussian", rng=0).fit(*run((flow(1000, rng) - 5) / 8, rng))
     states, readings = run(((np.arange(ROWS) - 50) / 50).clip(0, 1), rng)
-    assert rmse(model.filter(readings).mean()[150:, 1], states[150:, 1]) < 0.2
+    assert rmse(model.filter(readings).mean()[150:, 1:], states[150:, 1:]) < 0.2
 
 
 def test_a_speed_that_never_changed_in_training_may():
