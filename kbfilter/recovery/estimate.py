@@ -50,9 +50,7 @@ class Region:
         breadth = unseen_breadth(len(states))
         kept = scattered(len(states), 2000)
         states, folds = states[kept], folds[kept]
-        lifted = lift(states.T, angles).T
-        gaps = [KDTree(lifted[folds != k]).query(lifted[folds == k])[0] for k in np.unique(folds) if (folds != k).any()]
-        reach = max(float(np.quantile(np.concatenate(gaps), 0.99)) if gaps else 0.0, 0.25)
+        reach = max(float(np.quantile(gaps_between_folds(lift(states.T, angles).T, folds), 0.99)), 0.25)
         covariance = breadth * np.atleast_2d(np.cov(states.T)) + 1e-10 * np.eye(len(angles))
         return cls(states, angles, covariance, min(1.5 * reach, np.sqrt(len(angles))))
 
@@ -68,6 +66,12 @@ class Region:
     @cached_property
     def _tree(self) -> KDTree:
         return KDTree(lift(self.states.T, self.angles).T)
+
+
+def gaps_between_folds(points: Array, folds: Array) -> Array:
+    """The distance from each of `points` (point, coordinate) to the nearest of another fold; one 0 if there is none."""
+    gaps = [KDTree(points[folds != k]).query(points[folds == k])[0] for k in np.unique(folds) if (folds != k).any()]
+    return np.concatenate(gaps or [np.zeros(1)])
 
 
 def stored_sizes(size: int) -> tuple[int, int]:

@@ -23,11 +23,12 @@ from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import lift
 from kbfilter.models.examples import Examples
 from kbfilter.recovery.cloud import CLASS_BLUR
+from kbfilter.recovery.estimate import gaps_between_folds
 
 MOST_ATOMS = 6000
 CONTROL_WIDTH = 0.5
 MEMORY_WEIGHT = 0.45
-BLUR = 0.004
+BLUR, NEARNESS = 0.004, 0.5  # the least standard deviation of a component: outright, and as a share of the gap
 FEW_VALUES = 32
 NEGLIGIBLE = 0.01  # of what a restart gives an atom
 
@@ -43,6 +44,7 @@ class Analogues:
     neighbours: int
     folds: Array  # (atom,)
     hidden_fold: int = -1
+    gap: float = 0.0  # the usual distance, in each coordinate, from an atom to the nearest of another fold
     extrapolates = False
     is_flexible = True
 
@@ -55,12 +57,19 @@ class Analogues:
         atoms, before, drives = (
             np.ascontiguousarray(part.T, np.float32) for part in (states[later], states[later - 1], controls)
         )
-        return cls(atoms, before, drives, examples.state_angles, metric, neighbours, examples.folds[later])
+        folds = examples.folds[later]
+        gaps = gaps_between_folds(lift(atoms[:size], examples.space.angles).T, folds)
+        gap = float(np.median(gaps) / np.sqrt(size))
+        return cls(atoms, before, drives, examples.state_angles, metric, neighbours, folds, gap=gap)
 
     @cached_property
     def resolution(self) -> Resolution:
-        """On a coordinate with few values it is a chain's, so that neither wins by narrower spikes."""
-        blur = np.array([CLASS_BLUR if len(np.unique(line)) <= FEW_VALUES else BLUR for line in self.atoms])
+        """No finer than a new run comes to the atoms, which among many coordinates is not very near.
+
+        On a coordinate with few values it is a chain's, so that neither wins by narrower spikes.
+        """
+        has_few = [len(np.unique(line)) <= FEW_VALUES for line in self.atoms]
+        blur = np.where(has_few, CLASS_BLUR, max(BLUR, NEARNESS * self.gap))
         return Resolution(blur, 3 * blur, 1.0, 384)
 
     @property
