@@ -31,6 +31,9 @@ SWITCHES = {
         "kbfilter.regression.sparse._shortlist", lambda table, *_: [(0, 0, j) for j in range(1, len(table))]
     ),
     "exact-slopes": patch("kbfilter.regression.products._with_exact_slope", lambda fit, *_: fit),
+    "slow-decay": patch("kbfilter.regression.products._with_decay", lambda fit, *_: fit),
+    "faults": patch("kbfilter.filters.faults.diagnosis.FaultModel.fit", lambda _: None),
+    "analogue-gap": patch("kbfilter.filters.points.analogue.NEARNESS", 0),
     "windings": patch("kbfilter.regression.trend.winding_numbers", lambda x, _, y, __: np.zeros((len(y), len(x)))),
     "hidden-errors": patch("kbfilter.regression.persistence.LIFETIMES", np.zeros(0)),
     "common-factors": patch("kbfilter.models.hidden.MOST_FACTORS", 0),
