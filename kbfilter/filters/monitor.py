@@ -14,7 +14,7 @@ OUTLIER = 6.0
 ALARM_RATE = 0.25
 STREAK_RATE = 0.02
 GROWTH = 0.3  # of the log of the share for being lost, in each of the first rows of an alarm
-COASTING = 1.0
+COASTING = 1.5  # times the first share for being lost
 
 
 class Watched(NamedTuple):

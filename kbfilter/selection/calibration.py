@@ -32,7 +32,6 @@ STRIDE = math.log(2) / 2
 LOG_WIDTHS = STRIDE * np.arange(-6, 15)  # at which densities are tabulated
 SHARE_DEVIATION, SLOPE_DEVIATION, BROAD_DEVIATION = 0.7, 0.1, 4.0  # of their logs, in every prior
 ONE_EPISODE = 16  # rows; so few cannot even show that their errors belong together
-VARIANCE_WEIGHT = 0.15
 CEILING = 1.5  # of the state's variance
 
 
@@ -43,12 +42,13 @@ class Prior(NamedTuple):
     odds_deviation: float
     margin: float  # the held-out standard deviations of misfit that chance explains
     most_episodes: float  # held-out rows share their day and their apparatus, however many they are
+    variance_weight: float  # in the score; it is less where the held-out variance says less about the next run
 
 
-EXACT = Prior(Slopes(misfit=0.5, inflation=1.0), (-2.5, 0, -3, -6, -8), 0.5, 2.0, 4.0, math.inf)
+EXACT = Prior(Slopes(misfit=0.5, inflation=1.0), (-2.5, 0, -3, -6, -8), 0.5, 2.0, 4.0, math.inf, 0.5)
 """Where the data is Markov and ample, so that a member may be exact."""
 
-ROUGH = Prior(Slopes(0.5, 0.5, 1.6, 0.2, 0.75), (-2.5, 0, -1.5, -4, -10), 0.08, 1.0, 1.0, 80.0)
+ROUGH = Prior(Slopes(0.5, 0.5, 1.6, 0.2, 0.75), (-2.5, 0, -1.5, -4, -10), 0.08, 1.0, 1.0, 80.0, 0.15)
 """Otherwise."""
 
 OPTIMISM, MOST_OPTIMISM = 4.0, 3.0
@@ -86,6 +86,8 @@ def fit_calibrator(members: Sequence[Trial], shares: Array) -> Calibrator:
     if prior is ROUGH:
         optimism = OPTIMISM * trials.examples.space.size**0.75 / scoring.episodes + (ONE_EPISODE / rows) ** 2
         return replace(fitted, widths=fitted.widths * np.exp(min(optimism, MOST_OPTIMISM)))
+    if not members[0].member.has_density:  # a published rule is never exact
+        return fitted
     gains = scoring.log_densities(fitted) - scoring.log_densities(as_is)
     # Each fitted width or share flatters the score by about a nat in all (Akaike 1974). A disaster averted is no noise.
     luck = len(WIDTHS) / scoring.episodes + standard_error(gains.clip(max=3))
@@ -142,7 +144,8 @@ class Scoring:
         squares = (errors.sum(1) ** 2).mean(0) + 1e-20
         new_squares = squares.mean() + thresholds.FRESH_ERROR * (errors**2).sum(1).mean()
         ratios = squares / self._mean_variance(calibrator, mix)
-        penalty = error_weight(len(squares)) * np.log(new_squares) + VARIANCE_WEIGHT * (ratios - np.log(ratios)).mean()
+        penalty = error_weight(len(squares)) * np.log(new_squares)
+        penalty += self.prior.variance_weight * (ratios - np.log(ratios)).mean()
         return float(self.log_densities(calibrator, mix).mean() - penalty)
 
     def _mean_variance(self, calibrator: Calibrator, mix: Mix) -> Array:

@@ -30,6 +30,12 @@ def made_up(seed):
     return rng, values, rng.choice([0.3, 1.0, 2.0], ROWS)
 
 
+@pytest.fixture
+def no_typos(monkeypatch):
+    """Then the errors are jointly Gaussian."""
+    monkeypatch.setattr("kbfilter.filters.decoder.errors.TYPO", 0.0)
+
+
 def hidden_errors(seed):
     rng, known, elapsed = made_up(seed)
     errors = HiddenErrors(rng.normal(size=(2, 3)), PERSISTENCE, *rng.random((2, ROWS, 2)), elapsed, known)
@@ -61,7 +67,7 @@ def test_a_slow_series_is_told_from_a_fast_one_that_it_is_mixed_with():
 
 @pytest.mark.parametrize("lag", [0, 1, 4, None])
 @pytest.mark.parametrize("seed", range(3))
-def test_known_errors_reach_just_the_rows_that_may_see_them(seed, lag):
+def test_known_errors_reach_just_the_rows_that_may_see_them(seed, lag, no_typos):
     errors, covariance = hidden_errors(seed)
     means, covariances = errors.moments(errors.smoothed(list(errors.filtered(None, None)), lag))
     for t in range(ROWS):
@@ -70,7 +76,7 @@ def test_known_errors_reach_just_the_rows_that_may_see_them(seed, lag):
         assert covariances[t] == pytest.approx(left[2 * t : 2 * t + 2, 2 * t : 2 * t + 2], abs=1e-5)
 
 
-def test_paths_of_errors_have_the_joint_posterior():
+def test_paths_of_errors_have_the_joint_posterior(no_typos):
     errors, covariance = hidden_errors(0)
     paths = errors.paths(list(errors.filtered(None, None)), 40_000, np.random.default_rng(0))
     means, left = conditioned(covariance, errors.known, ROWS)
