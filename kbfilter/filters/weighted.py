@@ -20,7 +20,7 @@ from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import Space
 from kbfilter.filters.known import pinned
 from kbfilter.filters.recursive import B, Latest, Reversible, Step
-from kbfilter.recovery.cloud import Points
+from kbfilter.recovery.cloud import CLASS_BLUR, Points
 from kbfilter.recovery.density import Density
 
 VITERBI_ATOMS = (16, 96)  # the least and the most
@@ -168,7 +168,10 @@ class WeightedFilter(Reversible[B]):
         return replace(before, weights=np.asarray(weights / weights.sum(), before.weights.dtype))
 
     def sample_paths(self, state: Latest[B], rows: Rows, count: int, rng: np.random.Generator) -> Array:
-        """Backward sampling (Godsill, Doucet and West 2004)."""
+        """Backward sampling (Godsill, Doucet and West 2004).
+
+        Scattered atoms stand for states around them, so each path gets one offset as large as their blur.
+        """
         steps = list(self.steps(state, rows))
         paths = np.empty((len(rows), count, self.space.size))
         origins, owners = steps[-1].filtered.weights[None], np.zeros(count, np.intp)
@@ -177,7 +180,9 @@ class WeightedFilter(Reversible[B]):
             paths[t] = steps[t].filtered.points[: self.space.size].take(chosen, 1).T
             if t:
                 origins = self._origins(steps, rows, t, distinct)
-        return paths
+        blur = self._resolution.blur
+        is_scattered = (blur > CLASS_BLUR) & (self._table is None)  # neither classes nor a lattice
+        return self.space.fold(paths + rng.normal(0, blur * is_scattered, paths.shape[1:]))
 
     def most_probable_path(self, state: Latest[B], rows: Rows) -> Array:
         """The Viterbi algorithm, over the atoms that smoothing finds likeliest at each row."""
