@@ -119,8 +119,8 @@ class Tracker:
         if run.times is None:
             self._recent = None
         else:
-            times, recent = run.times, self._recent
-            if recent is not None and len(run) < RECENT and kind_of(recent) == kind_of(times):
+            times, recent = run.times if ticks.events is None else run.times[~ticks.events], self._recent
+            if recent is not None and len(times) < RECENT and kind_of(recent) == kind_of(times):
                 times = recent.append(times)
             self._recent, self._is_split = times[-RECENT:], ticks.step is not None
             self._step = self._step or ticks.step or self._fitted.schema.clock.known_step(replace(run, times=times))
@@ -159,7 +159,8 @@ class Tracker:
         if recent is not None and given is not None and "rows" not in (kind_of(recent), kind_of(given)):
             elapsed = clock.planned(recent, given, self._step)
             times = given if clock.uneven else times
-        return Rows(unseen, controls, elapsed, self._ticks + np.arange(steps)), times
+        shifts = clock.shifts_after(recent, times)
+        return Rows(unseen, controls, elapsed, self._ticks + np.arange(steps), shifts=shifts), times
 
     def _taken(self, run: Run) -> Posterior:
         with one_thread():

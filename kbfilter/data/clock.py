@@ -20,6 +20,8 @@ from kbfilter.data.zones import in_zone, zone_name
 
 JITTER = 0.25
 EARLIEST = 0.52
+PUNCTUAL = 0.005  # steps; the least jitter that is allowed for
+LONGEST_LOCAL_STEP = 7200.0  # seconds; a change of the clocks is too small a part of a longer step to follow
 COUNTABLE = 8  # steps; a longer gap need not be a whole number of them
 
 
@@ -33,6 +35,8 @@ class Ticks(NamedTuple):
     elapsed: Array  # (tick,)
     shown: Array  # (row,) each real row's tick
     step: float | None = None  # in the run's own labels, where its rows were off the grid of whole steps
+    shifts: Array | None = None  # (tick,) as in `Rows`
+    events: Array | None = None  # (row,) which rows only mark an event; None if there is none
 
     def spread(self, values: Array) -> Array:
         if len(self.shown) == len(self.elapsed):
@@ -84,6 +88,8 @@ class Clock:
     uneven: tuple[float, float] | None = None  # the range of steps that the motion has learned, if they vary
     calendar: Calendar | None = None  # if there is one, the step is in its seconds
     seasons: tuple[float, ...] = ()  # the periods, in rows, that the dates suggest
+    zone: str | None = None  # whose changes of the clocks a plain series' seasons may follow
+    jitter: float | None = None  # in steps, how far a plain series' even stamps may be off their grid
 
     @classmethod
     def fit(cls, runs: Sequence[Run], is_series: bool = False) -> "Clock":
@@ -100,8 +106,20 @@ class Clock:
             gaps = np.concatenate([cls(kind, clock.step, None, calendar).intervals(run) for run in timed])
             if (gaps > 0).all() and not (kept := cls.of_gaps(kind, gaps)).uneven:
                 clock = cls(kind, calendar.even(kept.step), None, calendar)
+        if is_series and labels and not clock.uneven:
+            clock = clock._for_series(timed)
         seconds = clock.step * _unit(labels[0]) if labels and not clock.uneven else 0
         return replace(clock, seasons=seasons_of(seconds, clock.calendar)) if seconds else clock
+
+    def _for_series(self, runs: Sequence[Run]) -> "Clock":
+        """With the stamps' jitter and their zone. A calendar keeps local time by itself."""
+        misfit = _misfit(np.concatenate([self.intervals(run) for run in runs]) / self.step)
+        jitter = min(PUNCTUAL + 3 * float(np.quantile(misfit, 0.9)), JITTER)
+        times = runs[0].times
+        if self.calendar or self.step > LONGEST_LOCAL_STEP or getattr(times, "tz", None) is None:
+            return replace(self, jitter=jitter)
+        zone = zone_name(pd.DatetimeIndex(times))
+        return replace(self, jitter=jitter, zone=None if zone.startswith("UTC") else zone)
 
     @classmethod
     def of_gaps(cls, kind: str, gaps: Array) -> "Clock":
@@ -132,13 +150,30 @@ class Clock:
     def ticks(self, run: Run, step: float | None = None, longest: int = LONGEST_GAP) -> Ticks:
         """After more than `longest` missing steps, the run starts afresh."""
         if run.times is None and not self.uneven:
-            return Ticks(np.r_[np.inf, np.ones(len(run))][: len(run)], np.arange(len(run)))
+            shifts = np.zeros(len(run)) if self.zone else None
+            return Ticks(np.r_[np.inf, np.ones(len(run))][: len(run)], np.arange(len(run)), shifts=shifts)
         counts, lengths = self.steps(run, step)
         is_long = counts > longest + 1
         counts = np.r_[1, np.where(is_long, 1, counts)][: len(run)].astype(int)
         require_within("rows in one call, counting those in gaps", counts.sum())
         lengths = np.r_[np.inf, np.where(is_long, np.inf, lengths)][: len(run)]
-        return Ticks(np.repeat(lengths, counts), counts.cumsum() - 1)
+        return Ticks(np.repeat(lengths, counts), counts.cumsum() - 1, shifts=self.shifts(run.times, counts))
+
+    def shifts(self, times: "pd.Index[Any] | None", counts: Array) -> Array | None:
+        """(tick,) the steps by which the clocks went forward, where `counts` (row,) ticks lead to each of the `times`."""
+        if self.zone is None:
+            return None
+        shifts = np.zeros(counts.sum())
+        if isinstance(times, pd.DatetimeIndex) and times.tz is not None:
+            offsets = (wall_clock(times, self.zone) - wall_clock(times, "UTC")) / np.timedelta64(1, "s")
+            shifts[counts.cumsum()[1:] - 1] = np.diff(offsets) / self.step
+        return shifts
+
+    def shifts_after(self, recent: "pd.Index[Any] | None", times: "pd.Index[Any]") -> Array | None:
+        """(row,) likewise, for `times` that follow the labels `recent` a step apart."""
+        if self.zone is None or recent is None:
+            return None
+        return cast(Array, self.shifts(appended(recent[-1:], times), np.ones(1 + len(times), int)))[1:]
 
     def steps(self, run: Run, step: float | None = None) -> tuple[Array, Array]:
         """How many steps (row − 1,) lead to each later row, and how long they are."""
@@ -174,7 +209,8 @@ class Clock:
         times, before = appended(recent[-2:], run.times), len(recent[-2:])
         ticks = self.ticks(Run({}, times, positions=np.arange(-before, len(run))), step)
         first = ticks.shown[before - 1] + 1
-        return Ticks(ticks.elapsed[first:], ticks.shown[before:] - first)
+        shifts = None if ticks.shifts is None else ticks.shifts[first:]
+        return Ticks(ticks.elapsed[first:], ticks.shown[before:] - first, shifts=shifts)
 
     def following(self, times: "pd.Index[Any]", step: float | None, count: int) -> "pd.Index[Any]":
         """The `count` labels after `times`, on the calendar if there is one."""

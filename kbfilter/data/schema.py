@@ -80,6 +80,7 @@ class Schema:
             np.arange(first_number, first_number + len(controls)),
             known=None if known is None or np.isnan(known).all() else ticks.spread(known),
             is_split=ticks.step is not None and not self.clock.uneven,
+            shifts=ticks.shifts,
         )
 
     def truth(self, run: Run) -> Array:

@@ -10,6 +10,7 @@ from kbfilter.core.errors import InputError
 from kbfilter.core.limits import LONGEST_GAP, require_within
 from kbfilter.data.batches import INPUTS
 from kbfilter.data.clock import JITTER, Clock, OffGridError, Ticks, appended, kind_of
+from kbfilter.data.events import event_rows, with_events
 from kbfilter.data.sequences import Run, is_row_count
 from kbfilter.data.times import comparable
 
@@ -18,6 +19,11 @@ ROUNDING = 1e-5  # steps
 
 def ticks_of(clock: Clock, run: Run, recent: "pd.Index[Any] | None" = None, step: float | None = None) -> Ticks:
     """Whole steps where the rows keep to them, give or take some jitter, and otherwise parts of steps."""
+    if (is_event := event_rows(clock, run, recent)).any():
+        others = Ticks(np.zeros(0), np.zeros(0, int))
+        if not is_event.all():
+            others = ticks_of(clock, run.take(~is_event), recent, step)
+        return with_events(others, is_event, is_first=recent is None)
     if not run.clocks:
         try:
             return clock.ticks(run) if recent is None else clock.ticks_after(recent, run, step)
@@ -43,7 +49,7 @@ def split_ticks(clock: Clock, run: Run, recent: "pd.Index[Any] | None" = None, s
     gaps = np.where((abs(finite - finite.round()) < ROUNDING) & (finite > 0.5), finite.round(), gaps)
     counts = np.ceil(finite / longest - ROUNDING if longest else finite - JITTER).clip(1).astype(int)
     require_within("rows in one call, counting those in gaps", counts.sum())
-    return Ticks(np.repeat(gaps / counts, counts), counts.cumsum() - 1, step)
+    return Ticks(np.repeat(gaps / counts, counts), counts.cumsum() - 1, step, clock.shifts(run.times, counts))
 
 
 def _step_for(clock: Clock, run: Run) -> float:

@@ -12,6 +12,7 @@ from kbfilter.core.tags import stored
 from kbfilter.data.bursts import without_bursts
 from kbfilter.data.clock import Clock, Ticks
 from kbfilter.data.columns import ANY, Columns, Missing, with_every_column
+from kbfilter.data.extremes import winsorised
 from kbfilter.data.resampling import on_one_grid
 from kbfilter.data.schema import Role, Schema
 from kbfilter.data.sequences import Run
@@ -82,14 +83,15 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
     values = {role: np.concatenate([known.read(run) for run in runs]) for role, known in columns.items()}
     bounds = _bounds(columns["states"], declared.bounds, periods["states"])
     is_discrete = _discrete(columns["states"], periods["states"], bounds)
-    set_aside = _clean(values, periods, bounds, is_discrete)
+    set_aside = _clean(values, periods, bounds, is_discrete, declared.is_series)
     if merged := total - len(values["states"]):
         set_aside["rows merged with one just before"] = merged
     if (used := int(np.isfinite(values["states"][:, 0]).sum())) < least:
         reasons = "".join(f"; {reason}: {count}" for reason, count in set_aside.items())
         raise InputError(f"fitting needs at least {least} rows with a whole state, and there are {used}{reasons}")
 
-    spaces = {role: Space.around(values[role], periods[role], bounds if role == "states" else None) for role in values}
+    usual = {role: winsorised(table) for role, table in values.items()} if declared.is_series else values
+    spaces = {role: Space.around(usual[role], periods[role], bounds if role == "states" else None) for role in values}
     spaces["states"] = columns["states"].discretised(spaces["states"])
     counts = _is_count(values["observations"]) & np.isnan(periods["observations"])
     readings = spaces["observations"]
@@ -100,7 +102,7 @@ def read_training(runs: Sequence[Run], declared: Declared, ordered: bool = True)
     clock = Clock.fit(runs, declared.is_series) if ordered else Clock("rows", 1.0)
     ticks = _ticks(clock, runs) if ordered else Ticks(np.full(total, np.inf), np.arange(total))
     states, observations, controls = (ticks.spread(roles[role].standardise(values[role])) for role in roles)
-    rows = Rows(observations, controls, ticks.elapsed, np.arange(len(states)))
+    rows = Rows(observations, controls, ticks.elapsed, np.arange(len(states)), shifts=ticks.shifts)
     if extra := declared.extra_controls * (not controls.shape[1]):
         roles["controls"] = Role(Columns.numbered(extra, "controls"), Space.around(np.zeros((1, extra))))
         rows = replace(rows, controls=np.full((len(rows), extra), np.nan))
@@ -200,13 +202,16 @@ def declared_space(points: Array, columns: Columns, periodic: Periods, bounds: B
     return Space.around(points, periods, _bounds(columns, bounds, periods))
 
 
-def _clean(values: dict[str, Array], periods: dict[str, Array], bounds: Array, is_discrete: Array) -> dict[str, int]:
+def _clean(
+    values: dict[str, Array], periods: dict[str, Array], bounds: Array, is_discrete: Array, is_series: bool
+) -> dict[str, int]:
     """Blank what cannot be used, in place, and count it."""
     states = values["states"]
     is_incomplete = np.isnan(states).any(1)
     is_outside = ((states < bounds[:, 0]) | (states > bounds[:, 1])).any(1) & ~is_incomplete
     states[is_incomplete | is_outside] = np.nan
     wild = {role: _is_wild(table, WILDNESS[role]) & np.isnan(periods[role]) for role, table in values.items()}
+    wild = {role: is_wild & (not is_series) for role, is_wild in wild.items()}  # a series' own fit weighs them
     wild["states"] &= ~is_discrete
     states[wild["states"].any(1)] = np.nan
     for role in ("observations", "controls"):
@@ -257,4 +262,5 @@ def _ticks(clock: Clock, runs: Sequence[Run]) -> Ticks:
     starts = np.cumsum([0, *(len(part.elapsed) for part in parts)])
     require_within("rows in one call, counting those in gaps", starts[-1])
     shown = [part.shown + start for part, start in zip(parts, starts, strict=False)]
-    return Ticks(np.concatenate([part.elapsed for part in parts]), np.concatenate(shown))
+    shifts = np.concatenate([part.shifts for part in parts if part.shifts is not None]) if clock.zone else None
+    return Ticks(np.concatenate([part.elapsed for part in parts]), np.concatenate(shown), shifts=shifts)

@@ -59,6 +59,7 @@ class Rows:
     extra_noise: Array | None = None  # (row, channel) variance that a faulty channel has gained; None if there is none
     known: Array | None = None  # (row, coordinate) true states, NaN where unknown; None if there is none
     is_split: bool = False  # `elapsed` may be part of a step, though training had only whole ones
+    shifts: Array | None = None  # (row,) steps by which the local clock has just gone forward; None if it is not kept
 
     def __len__(self) -> int:
         return len(self.elapsed)
@@ -67,7 +68,7 @@ class Rows:
         extra = None if self.extra_noise is None else self.extra_noise[rows]
         known = None if self.known is None else self.known[rows]
         columns = self.observations[rows], self.controls[rows], self.elapsed[rows], self.numbers[rows]
-        return Rows(*columns, extra, known, self.is_split)
+        return Rows(*columns, extra, known, self.is_split, None if self.shifts is None else self.shifts[rows])
 
     @classmethod
     def empty(cls, count: int, channels: int, controls: int) -> "Rows":

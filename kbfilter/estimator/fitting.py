@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 
 from kbfilter.core.errors import InputError
+from kbfilter.data.events import without_events
 from kbfilter.data.fitted import Fitted
 from kbfilter.data.recipe import Recipe
 from kbfilter.data.schema import Schema
@@ -70,7 +71,9 @@ def _completed(
             raise InputError(
                 "a series with no states takes only the default rule, with no transition, sensor, memory or power"
             )
-        runs = [replace(run, tables={"states": run.tables["observations"], **run.tables}) for run in runs]
+        runs = [
+            replace(run, tables={"states": run.tables["observations"], **run.tables}) for run in without_events(runs)
+        ]
         angles = declared.periodic or declared.periodic_observations
         declared = replace(declared, periodic=angles, periodic_observations=angles, is_series=True)
     elif recipe.season:

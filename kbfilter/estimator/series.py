@@ -1,6 +1,7 @@
 """What a model of a plain series can do besides filtering: backtests, future paths and components."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from kbfilter.core.arrays import Array
 from kbfilter.core.errors import InputError
 from kbfilter.core.limits import require_within
 from kbfilter.data.arguments import as_count
+from kbfilter.data.clock import Ticks
 from kbfilter.data.fitted import Fitted
 from kbfilter.embeddings.belief import Rows
 from kbfilter.evaluation.backtest import Stretch, backtest
@@ -34,7 +36,7 @@ def evaluate_series(fitted: Fitted, runs: Sequence[Prepared], steps: int, start:
         raise InputError("evaluate needs the true states, unless the model was fitted on a plain series")
     require_within("forecast steps", as_count(steps, "steps"))
     schema, period, stretches = fitted.schema, _main_period(fitted), []
-    for rows, ticks, times in runs:
+    for rows, ticks, times in map(_without_events, runs):
         first = min(max(LEAST_HISTORY, 2 * period), len(times) // 2) if start is None else _position(times, start)
         restarts = np.r_[np.flatnonzero(np.isinf(rows.elapsed)), len(rows)]
         room = restarts[restarts.searchsorted(ticks.shown, "right")] - ticks.shown - 1
@@ -43,6 +45,17 @@ def evaluate_series(fitted: Fitted, runs: Sequence[Prepared], steps: int, start:
         labels = times[origins].to_numpy("M8[us]" if times.dtype.kind == "M" else None)
         stretches += [Stretch(rows, values, ticks.shown[origins], labels)] * bool(len(origins))
     return backtest(fitted.ensemble, stretches, steps, period, schema.states.columns.names)
+
+
+def _without_events(run: Prepared) -> Prepared:
+    """An event's row is no step of a forecast."""
+    rows, ticks, times = run
+    if ticks.events is None:
+        return run
+    kept = np.delete(np.arange(len(rows)), ticks.shown[ticks.events])
+    elapsed = np.r_[np.inf, rows.elapsed[kept[1:]]]
+    shown = kept.searchsorted(ticks.shown[~ticks.events])
+    return replace(rows[kept], elapsed=elapsed), Ticks(elapsed, shown), times[~ticks.events]
 
 
 def future_paths(fitted: Fitted, progress: Progress, rows: Rows, count: int, rng: np.random.Generator) -> Array:

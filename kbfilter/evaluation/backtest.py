@@ -2,7 +2,8 @@
 
 From each origin, the filter has seen only the rows up to it. The naive forecasts repeat the last value, or the last
 one at the same point of the season, with the normal errors of a random walk. MASE is the mean absolute error over that
-of the seasonal naive forecast one step ahead (Hyndman and Koehler). CRPS is in the series' units.
+of the seasonal naive forecast one step ahead, on the rows before the first one forecast (Hyndman and Koehler 2006).
+CRPS is in the series' units.
 """
 
 from collections.abc import Iterator, Sequence
@@ -80,7 +81,8 @@ def _scores(ensemble: Ensemble, stretch: Stretch, origins: Array, steps: int, pe
     """For each origin, (estimator, part, step, channel); see `_parts`."""
     space, rows, values = ensemble.space, stretch.rows, stretch.values
     changes = {lag: np.ma.masked_invalid(space.difference(values[lag:], values[:-lag])) for lag in {1, period}}
-    unit = abs(changes[period]).mean(0).filled(abs(changes[1]).mean(0).filled(np.nan))
+    unit = _naive_error(changes[period], stretch.origins[0] + 1 - period)
+    unit = np.where(np.isnan(unit), _naive_error(changes[1], stretch.origins[0]), unit)
     progress, normals = ensemble.start(), ndtri((np.arange(DRAWS) + 0.5) / DRAWS)[:, None]
     for first, end in pairwise([0, *(origins + 1)]):
         for chunk in blocks(end - first, 1, 1024):
@@ -93,6 +95,11 @@ def _scores(ensemble: Ensemble, stretch: Stretch, origins: Array, steps: int, pe
         found = [(forecast.mean(), forecast.density.quadrature(DRAWS))]
         found += [(means, means[:, None] + spreads[:, None] * normals) for means, spreads in (naive, seasonal)]
         yield np.array([_parts(space, means, draws, truth, unit) for means, draws in found])
+
+
+def _naive_error(changes: "np.ma.MaskedArray", count: int) -> Array:
+    """(channel,) the mean size of the first `count` changes; NaN where there is none."""
+    return np.asarray(abs(changes[:count]).mean(0).filled(np.nan) if count > 0 else np.full(changes.shape[1], np.nan))
 
 
 def _repeated(past: Array, changes: "np.ma.MaskedArray", lag: int, steps: int) -> Array:

@@ -100,7 +100,7 @@ class Particles:
         key, settled, size = row_key(self.seed, row), self._settled, self.space.size
         offset = (key >> 16 & 0xFFFF) / 0x10000
         parents, chosen, weights = _parents(plain(belief.points, np.float32), belief.weights, settled, offset)
-        moved, importance = self.motion.move(chosen, control, elapsed, key)
+        moved, importance = self.motion.move(chosen, control, elapsed, key) if elapsed else (chosen, np.ones(1))
         first = row * (self.count - settled) % self.usual_states.shape[1]
         points = _with_others(plain(moved, np.float32), self._limits, self._restarts, first, self.count)
         if not self.space.is_flat:

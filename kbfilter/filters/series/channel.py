@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.special import chdtri
 
 from kbfilter.core.arrays import Array, blocks
 from kbfilter.filters.series.kalman import (
@@ -85,6 +86,10 @@ class Pass:
         self._backward(self._links, slice(None), pulls)
         states = pulls * own.system.wander[:, None] * np.r_[0, self.inputs.elapsed][:, None]
         states[:, 1:, LEVEL] += pulls[:, 1:, LEVEL] * self.records[..., JUMP]
+        times = self.inputs.design[:, own.drift]
+        turns = (pulls[:, 1:, own.drift] - times * pulls[:, 1:, LEVEL]) * self._turning
+        states[:, 1:, own.drift] += turns
+        states[:, 1:, LEVEL] -= times * turns
         states[:, 0] = np.matvec(self.before.gaussians, np.c_[pulls[:, 0], np.ones(len(own))])
         roll_out(states, self._known, own.system.blocks)
         terms = states[:, 1:] * self._known.design
@@ -99,31 +104,35 @@ class Pass:
             found[name], total = (undo(wider) - undo(total)).mean(0), wider
         return found
 
-    def paths(self, normals: Array, rng: np.random.Generator) -> Array:
+    def paths(self, normals: Array, turns: Array, ranks: Array, rng: np.random.Generator) -> Array:
         """Draws (path, row) given all the rows of one run.
 
-        Standard `normals` (path, 1 + row) set the error at the start and each surprise, so channels may share them.
+        Standard `normals` (path, 1 + row) set the error at the start and each surprise, and `turns`, alike, the shocks of
+        the drift. Uniform `ranks` (path, 1) set each path's scale. So channels may share all three.
         The error of the smoother on a simulated series is a draw of its error on this one (Durbin and Koopman).
         """
         members = rng.integers(len(self.structure), size=len(normals))
         values, vectors = np.linalg.eigh(self.before.gaussians[..., :-1])
         roots, size = vectors * np.sqrt(values.clip(0))[:, None], self.structure.size
         errors = [
-            self._errors(members[some], roots[members[some]], normals[some], rng)
+            self._errors(members[some], roots[members[some]], normals[some], turns[some, 1:], rng)
             for some in blocks(len(members), size * (size + normals.shape[1]))
         ]
         records = self.records[members]
         freedom = records[:, -1:, FREEDOM].clip(4)
-        spreads = np.sqrt(records[..., SCALE] * freedom / rng.chisquare(freedom))
+        spreads = np.sqrt(records[..., SCALE] * freedom / chdtri(freedom, ranks))
         return self.structure[members].transform.undo(self.smoothed()[0, members] + spreads * np.concatenate(errors))
 
-    def _errors(self, members: Array, roots: Array, normals: Array, rng: np.random.Generator) -> Array:
+    def _errors(self, members: Array, roots: Array, normals: Array, turns: Array, rng: np.random.Generator) -> Array:
         own, gaussians, inputs = self.structure[members], self.before.gaussians[members], self._known
         spreads = np.sqrt(np.c_[own.system.wander, own.system.noise])[:, None]  # the last shock is the noise
         shocks = _draw_along(spreads * np.c_[inputs.design, np.ones(len(inputs.design))], normals[:, 1:], rng)
         moved = np.concatenate([own.system.blocks @ roots[:, : own.drift], roots[:, own.drift :]], 1)
         starts = np.matvec(roots, _draw_along(inputs.design[0] @ moved, normals[:, 0], rng))[:, None]
         states = np.concatenate([starts, (shocks * spreads)[..., :-1] * np.sqrt(inputs.elapsed[:, None])], 1)
+        turns = turns * np.sqrt(self._turning[members])
+        states[:, 1:, own.drift] += turns
+        states[:, 1:, LEVEL] -= inputs.design[:, own.drift] * turns
         # An unknown control has variance 1, so it adds the square of its coefficient.
         effects = gaussians[..., -1] ** 2 / own.scales[:, None]
         states[:, 1:, CYCLE] += np.sqrt(effects @ np.isnan(self.inputs.drives).T) * rng.normal(size=shocks.shape[:2])
@@ -142,6 +151,12 @@ class Pass:
     @property
     def _noise(self) -> Array:
         return self.structure.system.noise[:, None]
+
+    @cached_property
+    def _turning(self) -> Array:
+        """(member, row) the variance of the drift's shock, for one run."""
+        is_unseen = np.isnan(self.images) & (self.records[..., FREEDOM] > 0)
+        return np.asarray(self.structure.system.turning[:, None] * np.where(is_unseen, self.inputs.elapsed, 0))
 
     @cached_property
     def _known(self) -> Inputs:

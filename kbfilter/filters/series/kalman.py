@@ -7,6 +7,8 @@ add to the reading (h) or to the coordinate CYCLE (the rest of F). So a step cos
 The scale s is learned on the way, as a discounted mean of the squared innovations, which makes each prediction
 a Student's t (West and Harrison's variance discounting). The smoother is de Jong's, and inverts no matrix.
 
+Where a reading is missing, as in a forecast, the drift may also turn: it takes a shock that leaves h·x unchanged.
+
 A Gaussian is held as one matrix (state, state + 1): its covariance in units of s, and its mean as a last column.
 """
 
@@ -27,6 +29,10 @@ PREDICTED, VARIANCE, INNOVATION, PRECISION, SCALE, FREEDOM, JUMP, LOG_LIKELIHOOD
 
 # The level has shifted once a sum of the surprises with this memory reaches SHIFT, where an outlier counts as 1.
 MEMORY, SHIFT = 0.7, 1.65
+LARGEST_JUMP = 1e9  # a greater variance would leave only rounding errors after the update
+
+# The scale has changed once a count of the outliers with this memory passes UNREST, as it does at five in a row.
+UNREST_MEMORY, UNREST = 0.9, 4.0
 
 
 class System(NamedTuple):
@@ -37,6 +43,8 @@ class System(NamedTuple):
     discount: Array  # (member,)
     initial: Array  # (member, state, state + 1), the Gaussian that a run starts from
     shared: Array  # (member, state), which coordinates are instead kept from the run before
+    turning: Array  # (member,) the variance of the drift's shock at a row with no reading
+    vague: float  # a prediction with more variance than this is mostly prior, and its error says nothing of s
 
 
 class Inputs(NamedTuple):
@@ -81,27 +89,37 @@ def _feed(gaussian: Array, source: int, target: int, weight: float) -> None:
 
 
 @compiled
+def _turn(gaussian: Array, drift: int, time: float, variance: float) -> None:
+    """Add a shock to the drift, and take `time` times that from the level, so that the trend bends and does not jump."""
+    gaussian[drift, drift] += variance
+    gaussian[LEVEL, drift] -= time * variance
+    gaussian[drift, LEVEL] -= time * variance
+    gaussian[LEVEL, LEVEL] += time * time * variance
+
+
+@compiled
 def forward(
     values: Array, inputs: Inputs, system: System, gaussians: Array, scales: Array, links: Array, outlier: float
 ) -> Array:
     """Filter `values` (member, row), and return the records (member, row, column).
 
-    `gaussians` and `scales` (member, 4) are advanced in place. The latter holds the degrees of freedom, the sum of
-    squares, 1 once this run has had a reading, and the running sum of surprises.
+    `gaussians` and `scales` (member, 5) are advanced in place. The latter holds the degrees of freedom, the sum of
+    squares, 1 once this run has had a reading, the running sum of surprises, and the running count of outliers.
     `links` (member, row or 0, state) receives the covariance of
     each predicted state with its reading. A reading beyond `outlier` deviations pulls no harder than one that far out.
     """
     design, drives, elapsed = inputs
-    blocks, wander, noise, usual, discount, initial, shared = system
+    blocks, wander, noise, usual, discount, initial, shared, turning, vague = system
+    drift = blocks.shape[1]
     (members, rows), size = values.shape, design.shape[1]
     records = np.zeros((members, rows, LOG_LIKELIHOOD + 1))
     link, spare = np.empty(size + 1), np.empty((blocks.shape[1], size + 1))
     for m in range(members):
         own, block, record = gaussians[m], blocks[m], records[m]
-        freedom, squares, is_anchored, bias = scales[m]
+        freedom, squares, is_anchored, bias, unrest = scales[m]
         for t in range(rows):
             if elapsed[t] == np.inf:
-                is_anchored = bias = 0.0
+                is_anchored = bias = unrest = 0.0
                 for i in range(size):
                     if not shared[m, i]:
                         for j in range(size):
@@ -115,6 +133,8 @@ def forward(
                         own[CYCLE, CYCLE] += own[i, i] + own[i, size] ** 2 * freedom / squares
                     elif drives[t, i]:
                         _feed(own, i, CYCLE, drives[t, i])
+                if is_anchored and math.isnan(values[m, t]):
+                    _turn(own, drift, design[t, drift], elapsed[t] * turning[m])
             variance = 0.0
             for j in range(size + 1):
                 link[j] = 0.0
@@ -136,19 +156,26 @@ def forward(
                     height = 1 / (24 * freedom**3) - 1 / (4 * freedom)  # Stirling's series for the t's constant
                     height -= 0.5 * math.log(2 * math.pi * squares / (freedom * precision))
                     record[t, LOG_LIKELIHOOD] = height - (freedom + 1) / 2 * math.log(1 + square / squares)
+                    unrest = UNREST_MEMORY * unrest + (square > limit)
+                    if unrest > UNREST:  # the scale is learned anew, from this surprise on
+                        freedom = 1.0
+                        squares = square
+                        limit = outlier**2 * square
+                        unrest = 0.0
                     bias = MEMORY * bias + math.copysign(math.sqrt(min(square / limit, 1.0)), error)
                     if abs(bias) > SHIFT:
-                        jump = record[t, JUMP] = error * error * freedom / squares
+                        jump = record[t, JUMP] = min(error * error * freedom / squares, LARGEST_JUMP)
                         own[LEVEL, LEVEL] += jump
                         link[LEVEL] += jump
                         record[t, VARIANCE] += jump
                         precision, bias = 1 / (record[t, VARIANCE] + noise[m]), 0.0
-                        square = error * error * precision
+                        square = min(error * error * precision, squares / freedom)
                     if square > limit:
                         weight = math.sqrt(limit / square)
                         precision, square = precision * weight, min(square * weight, 9 * limit)
-                    freedom = discount[m] * (freedom - 1) + 2
-                    squares = discount[m] * (squares - usual[m]) + usual[m] + square
+                    if variance < vague:
+                        freedom = discount[m] * (freedom - 1) + 2
+                        squares = discount[m] * (squares - usual[m]) + usual[m] + square
                 is_anchored, link[size] = 1.0, -error
                 record[t, INNOVATION], record[t, PRECISION] = error, precision
                 for i in range(size):
@@ -158,7 +185,11 @@ def forward(
             for i in range(size if links.shape[1] else 0):
                 links[m, t, i] = link[i]
             record[t, SCALE], record[t, FREEDOM] = squares / freedom, freedom * is_anchored
-        scales[m, 0], scales[m, 1], scales[m, 2], scales[m, 3] = freedom, squares, is_anchored, bias
+        scales[m, 0] = freedom
+        scales[m, 1] = squares
+        scales[m, 2] = is_anchored
+        scales[m, 3] = bias
+        scales[m, 4] = unrest
     return records
 
 

@@ -28,12 +28,17 @@ class Power:
     high: float
 
     @classmethod
+    def straight(cls) -> "Power":
+        """One that only moves the values, whatever its exponents."""
+        return cls(np.ones(1), -1.0, 1.0, 1.0, 1.0)
+
+    @classmethod
     def around(cls, values: Array, zero: float) -> "Power":
         """With the exponent 1. It is straight whatever the exponent, unless the values are sizes."""
         sizes = values[np.isfinite(values)] - zero
         is_positive = sizes > 1e-6
         if len(sizes) < 3 or sizes.min() < -1e-6 or is_positive.mean() < 1 - MOST_ZEROS:
-            return cls(np.ones(1), -1.0, 1.0, 1.0, 1.0)
+            return cls.straight()
         logs = np.log(sizes[is_positive])
         typical = float(np.exp(logs.mean()))
         low = sizes.min() / typical / 2 if is_positive.all() else 0.1

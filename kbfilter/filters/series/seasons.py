@@ -49,9 +49,19 @@ class _Season(NamedTuple):
 
 
 def waves(times: Array, frequencies: Array) -> Array:
-    """(row, 2 × harmonic): the cosine and the sine of each frequency in turn."""
-    angles = 2 * np.pi * (np.outer(times, frequencies) % 1)
+    """(row, 2 × harmonic): the cosine and the sine of each frequency in turn, at `times` (row,) or (row, harmonic)."""
+    angles = 2 * np.pi * ((times if times.ndim > 1 else times[:, None]) * frequencies % 1)
     return np.stack([np.cos(angles), np.sin(angles)], 2).reshape(len(times), 2 * len(frequencies))
+
+
+def season_times(times: Array, leads: Array, periods: Array, week: float) -> Array:
+    """(row, period). A season that fits a whole number of times into the `week` keeps the local clock.
+
+    That clock has gone forward by `leads` (row,) steps since the run began. With a week of 0, no season keeps it.
+    """
+    repeats = week / periods
+    is_local = (repeats > 0.5) & (abs(repeats - repeats.round()) < 0.01)
+    return np.asarray(times[:, None] + np.outer(leads, is_local))
 
 
 def find_seasons(runs: Sequence[Array], given: Sequence[float] | None, calendar: Sequence[float]) -> Harmonics:

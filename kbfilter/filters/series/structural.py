@@ -35,6 +35,7 @@ ATOMS = 16 * MOST_MEMBERS
 class Known:
     channels: tuple[Moments, ...]
     time: float | None = None  # steps since the run began; None before its first row
+    lead: float = 0.0  # steps by which the local clock has gone forward since then
 
 
 def steps_since_start(elapsed: Array, before: float = 0.0) -> Array:
@@ -42,6 +43,15 @@ def steps_since_start(elapsed: Array, before: float = 0.0) -> Array:
     is_fresh = np.isinf(elapsed)
     totals = np.r_[before, np.where(is_fresh, 0, elapsed)].cumsum()[1:]
     return np.asarray(totals - np.maximum.accumulate(totals * is_fresh))
+
+
+def clock_leads(rows: Rows, before: float = 0.0) -> Array:
+    """(row,) the steps by which the local clock has gone forward since each run began, going on from `before`."""
+    if rows.shifts is None and not before:
+        return np.zeros(len(rows))
+    totals = before + (np.zeros(len(rows)) if rows.shifts is None else rows.shifts.cumsum())
+    is_fresh = np.isinf(rows.elapsed)
+    return np.asarray(totals - np.r_[0, totals[is_fresh]][is_fresh.cumsum()])
 
 
 @stored("structural-filter")
@@ -84,8 +94,9 @@ class StructuralFilter(Filter[Known]):
     def sample_paths(self, state: Known, rows: Rows, count: int, rng: np.random.Generator) -> Array:
         runs = []
         for own, passes in self._runs(state, rows):
-            normals = rng.normal(size=(count, 1 + len(own), self.space.size)) @ self._root.T
-            runs.append(np.transpose([one.paths(normals[..., k], rng) for k, one in enumerate(passes)]))
+            normals = rng.normal(size=(2, count, 1 + len(own), self.space.size)) @ self._root.T
+            ranks = rng.random((count, 1))
+            runs.append(np.transpose([one.paths(*normals[..., k], ranks, rng) for k, one in enumerate(passes)]))
         return np.asarray(np.concatenate(runs).clip(self.space.low, self.space.high))
 
     def most_probable_path(self, state: Known, rows: Rows) -> Array:
@@ -118,11 +129,12 @@ class StructuralFilter(Filter[Known]):
         if state.time is None:
             rows = replace(rows, elapsed=np.r_[0, rows.elapsed[1:]])
         times = steps_since_start(rows.elapsed, state.time or 0.0)
+        leads = clock_leads(rows, state.lead)
         passes = [
-            Pass(channel, moments, channel.transform.apply(values)[0], channel.inputs(rows, times))
+            Pass(channel, moments, channel.transform.apply(values)[0], channel.inputs(rows, times, leads))
             for channel, moments, values in zip(self.channels, state.channels, self.readings(rows).T, strict=True)
         ]
-        return passes, Known(tuple(one.outcome[1] for one in passes), float(times[-1]))
+        return passes, Known(tuple(one.outcome[1] for one in passes), float(times[-1]), float(leads[-1]))
 
     def _runs(self, state: Known, rows: Rows) -> Iterator[tuple[Rows, list[Pass]]]:
         starts = np.flatnonzero(np.isinf(rows.elapsed[1:])) + 1
@@ -184,4 +196,4 @@ def _given(channel: Structure, points: Array, weights: Array) -> Moments:
     own = links[:, :-1] @ np.nan_to_num(design)
     changes = np.c_[links[:, :-1] * (variance / own - 1)[:, None], mean - links[:, -1]]
     gaussians = start.gaussians + (links[:, :-1] / own[:, None])[..., None] * changes[:, None]
-    return Moments(gaussians, start.scales + np.array([0, 0, 1, 0]))  # this places the level, as a reading does
+    return Moments(gaussians, start.scales + np.array([0, 0, 1, 0, 0]))  # this places the level, as a reading does

@@ -20,10 +20,11 @@ from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Rows
 from kbfilter.filters.series.kalman import CYCLE, LEVEL, SLOPE, Inputs, System, forward
 from kbfilter.filters.series.power import Power
-from kbfilter.filters.series.seasons import waves
+from kbfilter.filters.series.seasons import season_times, waves
 
 DIFFUSE = 1e7  # the variance of a level that has not been seen yet, in units of one step's
 OUTLIER = 3.0  # standard deviations
+VAGUE = 4.0  # steps' variances; a prediction with more is of a point of a peaked season that has not been seen yet
 
 
 class Parameters(NamedTuple):
@@ -64,13 +65,17 @@ class Structure:
     controls: int
     confidence: float = 1.0  # how many rows the usual scale is worth at the start of a run
     learned: Array | None = None  # (member, constant, 2): a mean and a variance from training, or else NaN
+    turning: Array | None = None  # (member,) the variance of the drift's shock at a row with no reading
+    week: float = 0.0  # in rows, if the daily and weekly seasons keep the local clock
+    is_peaked: bool = False  # the harmonics' prior is widened for rare peaks, so it is far too wide for most rows
 
     def __len__(self) -> int:
         return len(self.draws)
 
     def __getitem__(self, members: Array) -> "Structure":
         learned = None if self.learned is None else self.learned[members]
-        return replace(self, draws=self.draws[members], scales=self.scales[members], learned=learned)
+        turning = None if self.turning is None else self.turning[members]
+        return replace(self, draws=self.draws[members], scales=self.scales[members], learned=learned, turning=turning)
 
     @cached_property
     def parameters(self) -> Parameters:
@@ -98,19 +103,20 @@ class Structure:
         """The coordinates whose values may carry over from training: the level, the drift, β and γ."""
         return np.asarray(np.r_[LEVEL, self.drift : self.first_harmonic])
 
-    def inputs(self, rows: Rows, times: Array) -> Inputs:
-        """`times` (row,) counts the steps since the run began."""
+    def inputs(self, rows: Rows, times: Array, leads: Array | None = None) -> Inputs:
+        """`times` (row,) counts the steps since the run began, and `leads` those that the local clock has gained."""
         design, drives = np.zeros((2, len(rows), self.size))
         direct = self.drift + 1
         design[:, LEVEL], design[:, CYCLE], design[:, self.drift] = 1, 1, times
         design[:, direct : direct + self.controls] = rows.controls
         drives[:, direct + self.controls : self.first_harmonic] = rows.controls
-        design[:, self.first_harmonic :] = waves(times, self.frequencies)
+        clocks = times if leads is None else season_times(times, leads, self.periods, self.week)
+        design[:, self.first_harmonic :] = waves(clocks, self.frequencies)
         return Inputs(design, drives, np.array(rows.elapsed, float))
 
     def start(self) -> Moments:
         freedom = np.minimum(self.confidence, 1 / expit(self.parameters.forgetting))
-        return Moments(self.system.initial, np.column_stack([freedom, freedom * self.scales, np.zeros((len(self), 2))]))
+        return Moments(self.system.initial, np.column_stack([freedom, freedom * self.scales, np.zeros((len(self), 3))]))
 
     def filter(
         self, before: Moments, images: Array, inputs: Inputs, links: Array | None = None, outlier: float = OUTLIER
@@ -154,7 +160,11 @@ class Structure:
         driven = (variances + means**2 / self.scales[:, None])[:, moving + 1 + self.controls : self.first_harmonic]
         initial[:, CYCLE:moving, CYCLE:moving] = (cycle + driven.sum(1))[:, None, None] * covariances
         shared[:, moving : self.first_harmonic], shared[:, LEVEL] = True, ~roams
-        return System(blocks, wander, noise + 1e-9, self.scales, expit(-own.forgetting), initial, shared)
+        turning = np.zeros(members) if self.turning is None else self.turning
+        vague = VAGUE if self.is_peaked else np.inf
+        return System(
+            blocks, wander, noise + 1e-9, self.scales, expit(-own.forgetting), initial, shared, turning, vague
+        )
 
 
 def _autoregression(partials: Array) -> tuple[Array, Array]:

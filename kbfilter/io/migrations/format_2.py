@@ -31,6 +31,8 @@ def migrated(root: Any) -> Any:
     members = fitted["ensemble"]["members"]
 
     def step(node: Node) -> Node:
+        if node.tag == "structure-moments":  # the count of recent outliers is new
+            return Node(node.tag, node.fields | {"scales": np.pad(node["scales"], ((0, 0), (0, 1)))})
         if node.tag == "ensemble":
             return _ensemble(node)
         return _progress(node, members) if node.tag == "progress" else node

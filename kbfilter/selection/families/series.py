@@ -21,7 +21,7 @@ from kbfilter.filters.series.structural import StructuralFilter
 from kbfilter.models.examples import Examples
 from kbfilter.selection.families.series_horizon import lag_share
 from kbfilter.selection.families.series_lags import fit_lags
-from kbfilter.selection.families.series_structure import fit_structural
+from kbfilter.selection.families.series_structure import StructuralFit, fit_structural
 from kbfilter.selection.mixing import Candidate
 from kbfilter.selection.settings import Settings
 from kbfilter.selection.trials import Trials
@@ -35,7 +35,15 @@ LEAST_GAIN, LEAST_NATS = 0.025, 8.0  # that it must gain on each held-out row, a
 def fit_series(trials: Trials, settings: Settings) -> tuple[Ensemble, tuple[Candidate, ...]]:
     """Each candidate's score is its log density one step ahead."""
     examples, space = trials.examples, trials.examples.space
-    member, candidates = _choose(trials, settings)
+    if space.has_angles:  # which the structural filter does not know
+        lags = fit_lags(examples, settings, trials.on_trial)
+        member: Filter[Any] = lags.member
+        candidates = [(lags.name, lags.score, 1.0)]
+    else:
+        trials.on_trial("structural")
+        fit = fit_structural(examples, settings)
+        examples = fit.trusted
+        member, candidates = _blended(fit, settings, trials)
     rows = examples.rows[:MOST_ROWS]
     log_likelihood = member.run(member.start(None), rows)[0].log_likelihood
     monitor = Monitor.fit(log_likelihood, np.isfinite(rows.observations).sum(1))
@@ -47,17 +55,14 @@ def fit_series(trials: Trials, settings: Settings) -> tuple[Ensemble, tuple[Cand
     ), record
 
 
-def _choose(trials: Trials, settings: Settings) -> tuple[Filter[Any], list[tuple[str, float, float]]]:
+def _blended(
+    fit: StructuralFit, settings: Settings, trials: Trials
+) -> tuple[Filter[Any], list[tuple[str, float, float]]]:
     """The filter, and each candidate's name, score and share."""
-    examples = trials.examples
-    if examples.space.has_angles:  # which the structural filter does not know
-        lags = fit_lags(trials, settings)
-        return lags.member, [(lags.name, lags.score, 1.0)]
-    trials.on_trial("structural")
-    structural, score = fit_structural(examples, settings)
+    structural, score, examples = fit
     if not (_oscillates(structural, examples) or _is_foreseeable(structural, examples)):
         return structural, [(_name(structural), score, 1.0)]
-    lags = fit_lags(trials, settings)
+    lags = fit_lags(examples, settings, trials.on_trial)
     share = lag_share(cast(Particles, lags.member.transition), lags.examples, structural)
     noise = [np.mean(channel.system.noise * channel.scales) for channel in structural.channels]
     denoises = np.log(2 * np.pi * np.array(noise)).sum() + len(noise) < -2 * lags.score  # as entropies

@@ -1,6 +1,7 @@
 """Fit a series' nonlinear motion, as an average of motions that look back by different numbers of lags."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -17,7 +18,6 @@ from kbfilter.regression.noise import NoiseDraws
 from kbfilter.regression.trend import Trend
 from kbfilter.selection.families.series_horizon import calibrated
 from kbfilter.selection.settings import Settings
-from kbfilter.selection.trials import Trials
 
 LAGS = (1, 2, 3, 5, 8, 13, 25)
 MOST_INPUTS = 32
@@ -34,9 +34,9 @@ class Lags(NamedTuple):
     score: float  # the held-out log density one step ahead
 
 
-def fit_lags(trials: Trials, settings: Settings) -> Lags:
-    examples, space = trials.examples, trials.examples.space
-    chosen, motion = _committee(_ranked_motions(trials), examples)
+def fit_lags(examples: Examples, settings: Settings, on_trial: Callable[[str], object]) -> Lags:
+    space = examples.space
+    chosen, motion = _committee(_ranked_motions(examples, on_trial), examples)
     lagged = with_lags(examples, max(chosen))
     # Each lag's length scale was tuned on the very rows that measure the noise, which tells on a short series.
     motion = replace(motion, noise=NoiseDraws(motion.noise.shape.widened(1 + 2 * max(chosen) / len(examples.arrivals))))
@@ -47,9 +47,9 @@ def fit_lags(trials: Trials, settings: Settings) -> Lags:
     return Lags(f"nonlinear, {max(chosen)} lags", member, lagged, motion.score)
 
 
-def _ranked_motions(trials: Trials) -> dict[int, LearnedMotion]:
+def _ranked_motions(examples: Examples, on_trial: Callable[[str], object]) -> dict[int, LearnedMotion]:
     """One motion for each number of lags, best first."""
-    examples, size = trials.examples, trials.examples.space.size
+    size = examples.space.size
     motions: dict[int, LearnedMotion] = {}
 
     def loss(lags: int) -> float:
@@ -59,7 +59,7 @@ def _ranked_motions(trials: Trials) -> dict[int, LearnedMotion]:
         lagged = with_lags(examples, lags)
         if tried and (lags * size > MOST_INPUTS or len(lagged.arrivals) < max(10 * lags, len(examples.arrivals) / 4)):
             break
-        trials.on_trial(f"series, {lags} lags")
+        on_trial(f"series, {lags} lags")
         motions[lags] = LearnedMotion.fit(lagged, RANK)
         if tried - LAGS.index(min(motions, key=loss)) > PATIENCE:
             break

@@ -1,20 +1,21 @@
-"""Fit the structural filter: find each channel's seasons, then draw its parameters from their posterior."""
+"""Fit the structural filter: from each channel's first guesses, draw its parameters from their posterior."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit
 
-from kbfilter.core.arrays import Array, evenly, pad_to, solve_positive
-from kbfilter.embeddings.belief import Rows
-from kbfilter.filters.series.kalman import INNOVATION, LOG_LIKELIHOOD, PRECISION
-from kbfilter.filters.series.power import Power
+from kbfilter.core.arrays import Array, evenly, pad_to
+from kbfilter.filters.series.kalman import INNOVATION, LOG_LIKELIHOOD, PRECISION, SLOPE
 from kbfilter.filters.series.sampler import sample_posterior
-from kbfilter.filters.series.seasons import find_seasons, waves
-from kbfilter.filters.series.structural import MOST_MEMBERS, StructuralFilter, steps_since_start
-from kbfilter.filters.series.structure import Parameters, Structure
+from kbfilter.filters.series.structural import MOST_MEMBERS, StructuralFilter
+from kbfilter.filters.series.structure import OUTLIER, Parameters, Structure
 from kbfilter.models.examples import Examples
+from kbfilter.selection.families.series_cycle import Cycle, burg, through_noise
+from kbfilter.selection.families.series_outliers import without_idle_controls
+from kbfilter.selection.families.series_pilot import Pilot, fit_pilot
+from kbfilter.selection.families.series_readings import Readings, as_one_start
 from kbfilter.selection.settings import Settings
 
 # Each parameter's normal prior: its mean and its spread. They were tuned for the accuracy of forecasts, on
@@ -44,141 +45,80 @@ LONG_CYCLE_PRIOR = PRIOR | {
     "drift": (-5.0, 3.0),
     "settled": (0.0, 1.0),
 }
-MOST_LAGS = 24
-LONG_CYCLE_COST, LAG_COST = 6.0, 1.5  # nats; it absorbs the noise, so it must pay clearly
-PILOT_EXPONENTS = np.array([0.4, 0.0, 1.0])  # seasons are sought under the first, and the rough fit takes the best
+LONG_CYCLE_COST = 6.0  # nats; its prior is set from the same rows, so it must pay clearly
 MOST_ROWS = 20_000  # the latest
 SAMPLED_ROWS, SAMPLED_HARMONICS = 1200, 14  # the draws see no more; weaker harmonics are subtracted first
-LEAST_VARIANCE = 1e-14
-DITHER = 5e-6  # an autoregression that fits more exactly than this leaves the covariances singular
 STEP_BUDGET, SAMPLING_BUDGET = 30_000, 300_000  # in cells of covariance: for all members' row, and for one draw's run
+# Chosen by the CRPS and the interval score on M1, and within the training parts of M3 and Tourism; see `_turning`.
+TURNING_ROWS, STEEPEST_TURN = 12.0, 2.0
+
+Prior = dict[str, tuple[float, float]]
 
 
-def fit_structural(examples: Examples, settings: Settings) -> tuple[StructuralFilter, float]:
-    """The filter, and the mean log density of a training row given the rows before it, in standard units."""
-    rows, space = _fresh(examples.rows[-MOST_ROWS:]), examples.space
+class StructuralFit(NamedTuple):
+    member: StructuralFilter
+    score: float  # the mean log density of a training row given the rows before it, in standard units
+    trusted: Examples  # the rows that it saw, without their glitches
+
+
+def fit_structural(examples: Examples, settings: Settings) -> StructuralFit:
+    rows, space = as_one_start(examples.rows[-MOST_ROWS:]), examples.space
     blank = StructuralFilter((), np.eye(space.size), space, examples.observation_space)
     rng, zeros = np.random.default_rng(settings.seed), space.standardise(np.zeros(space.size))
-    fits = [_fit_channel(*pair, rows, settings, rng) for pair in zip(blank.readings(rows).T, zeros, strict=True)]
-    found = replace(blank, channels=tuple(structure for structure, _ in fits))
+    channels, score = [], 0.0
+    observations, controls = rows.observations.copy(), rows.controls.copy()
+    for values, zero, trusted_values in zip(blank.readings(rows).T, zeros, observations.T, strict=True):
+        readings = without_idle_controls(Readings(values, rows))
+        pilot = fit_pilot(readings, zero, settings)
+        structure, own = _fit_channel(Readings(values, pilot.trusted.rows), pilot, rng)
+        channels.append(structure)
+        score += own
+        trusted_values[np.isnan(pilot.trusted.values)] = np.nan
+        controls[np.isnan(readings.rows.controls)] = np.nan
+    rows = replace(rows, observations=observations, controls=controls)
+    states = np.where(np.isnan(observations).any(1, keepdims=True), np.nan, examples.states[-MOST_ROWS:])
+    found = replace(blank, channels=tuple(channels))
     surprises = np.nan_to_num([one.surprises for one in found.passes(found.start(None), rows)[0]])
     products = surprises @ surprises.T + np.diag(1e-6 + (surprises**2).mean(1))
     correlation = products / np.sqrt(np.outer(products.diagonal(), products.diagonal()))
-    return replace(found, correlation=correlation), sum(score for _, score in fits)
+    return StructuralFit(replace(found, correlation=correlation), score, replace(examples, states=states, rows=rows))
 
 
-@dataclass(frozen=True)
-class _Readings:
-    """One channel's values, with the rows that they are in."""
+def _fit_channel(readings: Readings, pilot: Pilot, rng: np.random.Generator) -> tuple[Structure, float]:
+    """The structure, and the mean log density of a row."""
+    periods, frequencies, powers = pilot.harmonics
+    controls = readings.rows.controls.shape[1]
+    unit = np.array([0.7 * pilot.variance + 1e-8 * powers.sum()])  # a change holds more than one step's surprise
+    power = pilot.power.compounding(pilot.power.undo(pilot.rest.values[None])[0])
+    whole = Structure(np.empty((1, 0)), unit, power, periods, frequencies, powers / unit, controls, week=pilot.week)
 
-    values: Array
-    rows: Rows
-
-    @cached_property
-    def times(self) -> Array:
-        return steps_since_start(self.rows.elapsed)
-
-    @cached_property
-    def runs(self) -> list[Array]:
-        """The rows of each run that have a reading."""
-        seen = np.flatnonzero(np.isfinite(self.values))
-        numbers = np.isinf(self.rows.elapsed).cumsum()[seen]
-        return np.split(seen, np.flatnonzero(np.diff(numbers)) + 1)
-
-    @cached_property
-    def later(self) -> Array:
-        """The rows whose reading follows another in its run."""
-        return np.concatenate([run[1:] for run in self.runs])
-
-    def latest(self, count: int) -> "_Readings":
-        end = int(np.isfinite(self.values).cumsum().argmax()) + 1
-        kept = slice(max(end - count, 0), end)
-        return _Readings(self.values[kept], _fresh(self.rows[kept]))
-
-    def evenly_spaced(self) -> list[Array]:
-        """Each run at whole steps, with straight lines across its gaps."""
-        runs = [(self.times[run], self.values[run]) for run in self.runs if len(run)]
-        return [np.interp(np.arange(times[0], times[-1] + 0.5), times, values) for times, values in runs]
-
-    def regress(self, design: Array) -> tuple[Array, float]:
-        """Each row's terms (row, column) by least squares on its run's changes, and the variance of a change."""
-        terms, squares, freedom = np.zeros(design.shape), 0.0, 0.0
-        for run in (run for run in self.runs if len(run) > 1):
-            changes, steps = np.diff(self.values[run]), np.diff(np.c_[design[run], self.times[run]], axis=0)
-            coefficients = solve_positive(steps.T @ steps + 1e-6 * np.eye(steps.shape[1]), steps.T @ changes)
-            terms[run] = design[run] * coefficients[:-1]
-            squares += ((changes - steps @ coefficients) ** 2).sum()
-            freedom += max(len(changes) - design.shape[1], len(changes) / 4)
-        return terms, max(squares / freedom if freedom else 1.0, LEAST_VARIANCE)
-
-    def sample(
-        self, like: Structure, prior: dict[str, tuple[float, float]], partials: Array, rng: np.random.Generator
-    ) -> tuple[Array, float]:
-        """Draws of the parameters of a structure `like` this one, and the log of the evidence for it."""
-        centre, spread, least = np.r_[[(*prior[name], -np.inf) for name in Parameters._fields], partials].T
-        like = replace(like, draws=centre[None])
-        inputs, usual = like.inputs(self.rows, self.times), like.scales[0]
-
-        def log_likelihood(normals: Array) -> Array:
-            tried = replace(
-                like, draws=np.maximum(centre + spread * normals, least), scales=np.full(len(normals), usual)
-            )
-            images, log_slopes = tried.transform.apply(self.values)
-            records = tried.filter(tried.start(), images, inputs)[0]
-            totals = records[..., LOG_LIKELIHOOD].sum(1) + log_slopes[:, self.later].sum(1)
-            return np.asarray(np.nan_to_num(totals, nan=-1e12, neginf=-1e12))
-
-        count = MOST_MEMBERS * (2 if len(self.values) * like.size**2 < SAMPLING_BUDGET else 1)
-        normals, evidence = sample_posterior(log_likelihood, len(centre), count, rng)
-        return np.maximum(centre + spread * normals, least), evidence
-
-    def informed(self, structure: Structure) -> Structure:
-        """With the scale and the constants that these rows show, for the sake of runs too short to show them."""
-        images = structure.transform.apply(self.values)[0]
-        records, after = structure.filter(structure.start(), images, structure.inputs(self.rows, self.times))
-        squares = (records[..., INNOVATION] ** 2 * records[..., PRECISION])[:, self.later]
-        scales = (squares.clip(max=25 * squares.mean(1, keepdims=True)).sum(1) + structure.scales) / (
-            len(self.later) + 1
-        )
-        constants = structure.constants
-        learned = np.stack([after.gaussians[:, constants, -1], after.gaussians[:, constants, constants]], 2)
-        learned[~structure.system.shared[:, constants]] = np.nan
-        if len(self.runs) == 1:
-            learned[:, 1] = np.nan  # the drift is shrunk to 0, which counting the same rows twice would undo
-        return replace(structure, scales=scales, confidence=1 + len(self.later) / 8, learned=learned)
-
-
-def _fit_channel(
-    values: Array, zero: float, rows: Rows, settings: Settings, rng: np.random.Generator
-) -> tuple[Structure, float]:
-    power, controls = Power.around(values, zero), rows.controls.shape[1]
-    options, slopes = power.raised(PILOT_EXPONENTS).apply(values)
-    first = _Readings(options[0], rows)
-    periods, frequencies, powers = find_seasons(first.evenly_spaced(), settings.season, settings.calendar)
-    design = np.c_[np.nan_to_num(rows.controls), waves(first.times, frequencies)]
-    fits = [_Readings(images, rows).regress(design) for images in options]
-    best = np.argmax(np.nanmean(slopes, 1) - np.log([variance for _, variance in fits]) / 2)
-    pilot, images, log_slopes = power.raised(PILOT_EXPONENTS[[best]]), options[best], slopes[best]
-    terms, variance = fits[best]
-    unit = np.array([0.7 * variance + 1e-8 * powers.sum()])  # a change holds more than one step's surprise
-    power = power.compounding(pilot.undo((images - terms.sum(1))[None])[0])
-    whole = Structure(np.empty((1, 0)), unit, power, periods, frequencies, powers / unit, controls)
-
-    major, minor = slice(SAMPLED_HARMONICS), terms[:, controls + 2 * SAMPLED_HARMONICS :].sum(1)
+    major, minor = slice(SAMPLED_HARMONICS), pilot.terms[:, controls + 2 * SAMPLED_HARMONICS :].sum(1)
     like = replace(whole, periods=periods[major], frequencies=frequencies[major], strengths=whole.strengths[major])
-    sampled = _Readings(pilot.undo((images - minor)[None])[0], rows).latest(SAMPLED_ROWS)
-    draws, evidence = sampled.sample(like, PRIOR, PARTIALS_PRIOR, rng)
+    images = pilot.power.apply(readings.values)[0]
+    sampled = Readings(pilot.power.undo(images - minor)[0], readings.rows).latest(SAMPLED_ROWS)
+    glitch_rate = 1 - np.isfinite(pilot.trusted.values).sum() / max(np.isfinite(readings.values).sum(), 1)
+    effect = pilot.terms[:, :controls].var(0).max(initial=1e-300)  # a control has variance 1
+    prior = PRIOR | {"effect": _effect_prior(effect / unit[0])}
+    draws, evidence = _sample(sampled, like, prior, PARTIALS_PRIOR, glitch_rate, rng)
     count = max(len(sampled.later), 1)
 
-    partials, variance = _burg(_Readings(images - terms.sum(1), rows).latest(SAMPLED_ROWS))
-    cost, share, longer = LONG_CYCLE_COST + LAG_COST * len(partials), 0.0, draws
-    promise = count * (np.nanmean(log_slopes) - (1 + np.log(2 * np.pi * variance)) / 2) if len(partials) else 0
-    if len(partials) and promise - cost > evidence:
+    share, longer, variance = 0.0, draws, unit[0]
+    if cycle := _promising_cycle(pilot, count, evidence):
+        variance = cycle.variance
         like = replace(like, scales=np.array([variance]), strengths=like.strengths * unit / variance)
-        prior = np.c_[np.arctanh(partials), np.tile([count**-0.5, -np.inf], (len(partials), 1))]
-        longer, found = sampled.sample(like, LONG_CYCLE_PRIOR | {"exponent": (pilot.exponents[0], 0.4)}, prior, rng)
+        prior = LONG_CYCLE_PRIOR | {
+            "exponent": (pilot.power.exponents[0], 0.4),
+            "effect": _effect_prior(effect / variance),
+        }
+        spread = count**-0.5
+        if cycle.shocks:
+            prior |= {"noise": (cycle.shocks[0], 0.5), "level": (cycle.shocks[1], 1.5)}
+            spread *= 3  # noise hides part of what the rows say
+        partials = np.c_[cycle.partials, np.tile([spread, -np.inf], (len(cycle.partials), 1))]
+        longer, found = _sample(sampled, like, prior, partials, glitch_rate, rng)
         longer[:, Parameters._fields.index("season")] += np.log(unit / variance)
-        share, evidence = float(expit((found - cost - evidence) / 3)), max(found - cost, evidence)
+        found -= LONG_CYCLE_COST + cycle.cost
+        share, evidence = float(expit((found - evidence) / 3)), max(found, evidence)
 
     size = replace(whole, draws=longer).size
     members = int(np.clip(2 ** np.floor(np.log2(STEP_BUDGET / size**2)), 2, MOST_MEMBERS))
@@ -187,32 +127,92 @@ def _fit_channel(
     if wanted:
         draws = np.r_[longer[evenly(len(longer), wanted)], pad_to(draws, longer.shape[1], 1, 0.0)]
         scales[:wanted] = variance
-    return _Readings(values, rows).informed(replace(whole, draws=draws, scales=scales)), evidence / count
+    structure = replace(whole, draws=draws, scales=scales)
+    return _informed(_reaching(structure, pilot.peak), readings, pilot.trusted), evidence / count
 
 
-def _burg(readings: _Readings) -> tuple[Array, float]:
-    """The partial autocorrelations that pay for themselves, about a straight line, and the variance left."""
-    count = len(readings.later)
-    if count < 8 * (len(PARTIALS_PRIOR) + 1):
-        return np.zeros(0), 1.0
-    line = np.polynomial.Polynomial.fit(readings.times[readings.later], readings.values[readings.later], 1)
-    starts = np.flatnonzero(np.isinf(readings.rows.elapsed))
-    dither = DITHER * np.random.default_rng(0).normal(size=len(readings.values))
-    ahead = behind = np.insert(readings.values - line(readings.times) + dither, starts, np.nan)
-    partials, variances = [], [np.nanmean(ahead**2)]
-    for _ in range(min(MOST_LAGS, count // 8)):
-        ahead, behind = ahead[1:], behind[:-1]
-        if np.isfinite(ahead + behind).sum() < count / 4:
-            break
-        partial = 2 * np.nansum(ahead * behind) / np.nansum(ahead**2 + behind**2)
-        partial *= -np.expm1(-count * partial**2 / 2)  # one that is within its own uncertainty is shrunk
-        ahead, behind = ahead - partial * behind, behind - partial * ahead
-        partials.append(np.clip(partial, -0.999999, 0.999999))
-        variances.append(np.nanmean(ahead**2))
-    order = int(np.argmin(count / 2 * np.log(variances) + np.arange(len(variances))))  # Akaike's criterion
-    order = order and max(order, len(PARTIALS_PRIOR))
-    return np.array(partials[:order]), float(variances[order])
+def _effect_prior(effect: float) -> tuple[float, float]:
+    """The usual one, moved up to the pilot's largest `effect`, a squared coefficient in units of a step's variance."""
+    mean, spread = PRIOR["effect"]
+    return max(mean, float(np.log(effect))), spread
 
 
-def _fresh(rows: Rows) -> Rows:
-    return replace(rows, elapsed=np.r_[np.inf, rows.elapsed[1:]])
+def _promising_cycle(pilot: Pilot, count: int, evidence: float) -> Cycle | None:
+    """A cycle whose likelihood on `count` rows could beat the `evidence` for the usual prior."""
+    rest = pilot.rest.latest(SAMPLED_ROWS)
+    if (long := burg(rest)) is None:
+        return None
+    log_slope = np.nanmean(pilot.power.apply(pilot.trusted.values)[1])
+    promise = count * (log_slope - (1 + np.log(2 * np.pi * long.variance)) / 2) - LONG_CYCLE_COST - evidence
+    cycle, gain = (promise > 0 and through_noise(rest, long)) or (long, 0.0)
+    return cycle if promise + gain > cycle.cost else None
+
+
+def _sample(
+    readings: Readings, like: Structure, prior: Prior, partials: Array, glitch_rate: float, rng: np.random.Generator
+) -> tuple[Array, float]:
+    """Draws of the parameters of a structure `like` this one, and the log of the evidence for it.
+
+    Each reading's density is (1 − ε)·p + ε·g, where p is the filter's, ε is the `glitch_rate`, and g is a Cauchy
+    density as wide as the series. So a reading that no parameters explain favours none of them.
+    """
+    centre, spread, least = np.r_[[(*prior[name], -np.inf) for name in Parameters._fields], partials].T
+    like = replace(like, draws=centre[None])
+    inputs, later = readings.inputs(like), readings.later
+    with np.errstate(divide="ignore"):
+        as_glitch = np.log(glitch_rate / np.pi) - np.log1p(readings.values[later] ** 2)
+
+    def log_likelihood(normals: Array) -> Array:
+        draws = np.maximum(centre + spread * normals, least)
+        tried = replace(like, draws=draws, scales=like.scales.repeat(len(normals)))
+        images, log_slopes = tried.transform.apply(readings.values)
+        logs = (tried.filter(tried.start(), images, inputs)[0][..., LOG_LIKELIHOOD] + log_slopes)[:, later]
+        if glitch_rate:
+            logs = np.logaddexp(np.log1p(-glitch_rate) + np.nan_to_num(logs, nan=-1e12), as_glitch)
+        return np.asarray(np.nan_to_num(logs.sum(1), nan=-1e12, neginf=-1e12))
+
+    def indifferent(normals: Array) -> Array:
+        return log_likelihood(0 * normals[:1]).repeat(len(normals))
+
+    # A flat series would favour whatever is most rigid, though it has shown nothing of how it moves.
+    is_flat = not np.any(readings.values[later] != readings.values[later[:1]])
+    count = MOST_MEMBERS * (2 if len(readings.values) * like.size**2 < SAMPLING_BUDGET else 1)
+    normals, evidence = sample_posterior(indifferent if is_flat else log_likelihood, len(centre), count, rng)
+    return np.maximum(centre + spread * normals, least), evidence
+
+
+def _reaching(structure: Structure, peak: float) -> Structure:
+    """With a prior on the seasons under which a `peak` of that height is no outlier when a run first meets it."""
+    if not peak:
+        return structure
+    draws, column = structure.draws.copy(), Parameters._fields.index("season")
+    needed = (1.5 * peak / OUTLIER) ** 2 / (structure.scales * structure.strengths.sum())
+    draws[:, column] = np.maximum(draws[:, column], np.log(needed))
+    return replace(structure, draws=draws, is_peaked=True)
+
+
+def _informed(structure: Structure, readings: Readings, trusted: Readings) -> Structure:
+    """With the scale and the constants that the readings show, for the sake of runs too short to show them."""
+    inputs, later = readings.inputs(structure), trusted.later
+    records, _ = structure.filter(structure.start(), structure.transform.apply(trusted.values)[0], inputs)
+    squares = (records[..., INNOVATION] ** 2 * records[..., PRECISION])[:, later]
+    scales = (squares.clip(max=25 * squares.mean(1, keepdims=True)).sum(1) + structure.scales) / (len(later) + 1)
+    _, after = structure.filter(structure.start(), structure.transform.apply(readings.values)[0], inputs)
+    constants = structure.constants
+    learned = np.stack([after.gaussians[:, constants, -1], after.gaussians[:, constants, constants]], 2)
+    learned[~structure.system.shared[:, constants]] = np.nan
+    if len(readings.runs) == 1:
+        learned[:, 1] = np.nan  # the drift is shrunk to 0, which counting the same rows twice would undo
+    growth = after.gaussians[:, structure.drift, -1] + after.gaussians[:, SLOPE, -1]
+    turning = _turning(growth**2 / scales, len(later) + 1)
+    return replace(structure, scales=scales, confidence=1 + len(later) / 8, learned=learned, turning=turning)
+
+
+def _turning(growth: Array, count: int) -> Array:
+    """The variance of the drift's shock in a forecast, from the squared `growth` of a row; both in units of a step's.
+
+    A short series cannot show how often its trend turns, so the fitted model takes the trend to be too sure. In `count`
+    rows n, a drift g gets shocks of variance g² / (1 + (n / TURNING_ROWS)²). A steep trend counts as one of
+    STEEPEST_TURN deviations a row at most, so an exact line stays exact.
+    """
+    return np.asarray(growth / (1 + growth / STEEPEST_TURN**2) / (1 + (count / TURNING_ROWS) ** 2))

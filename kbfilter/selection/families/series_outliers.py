@@ -1,0 +1,113 @@
+"""Tell the far readings that a season or a control explains from those that nothing does.
+
+Least squares would bend the first guesses of a fit to one glitch, so those guesses leave the unexplained readings
+out. The posterior is then drawn from every reading, with a glitch as a rival explanation of each.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.ndimage import median_filter
+
+from kbfilter.core.arrays import Array, solve_positive
+from kbfilter.filters.series.seasons import find_seasons
+from kbfilter.selection.families.series_readings import Readings
+from kbfilter.selection.settings import Settings
+
+FAR = 4.0  # times the deviation that is called for; of normal noise, about 8 standard deviations
+RARE = 20  # at most about one reading in so many is far
+LEAST_READINGS = 8
+WIDEST_MEDIAN = 201  # rows
+CYCLES = np.array([-3, -2, -1, 1, 2, 3])  # the neighbouring cycles, which show what a point of a season is like
+REWEIGHTINGS = 30
+
+
+class Outliers(NamedTuple):
+    is_glitch: Array  # (row,) far, and not explained
+    is_peak: Array  # (row,) far, and so is the same point of a season in other cycles
+
+
+def find_outliers(readings: Readings, settings: Settings) -> Outliers:
+    deviations = _deviations(readings)
+    limit = _limit(deviations)
+    is_far = abs(deviations) > limit
+    if not is_far.any():
+        return Outliers(is_far, is_far)
+    rows = np.flatnonzero(is_far)
+    sizes = abs(deviations[rows])
+    is_driven = sizes < FAR * abs(_control_effects(deviations, readings)[rows])
+    # Every far reading counts alike in this search, so a glitch cannot hide a season of smaller peaks.
+    marks = Readings((deviations / max(limit, 1e-12)).clip(-1, 1) ** 3, readings.rows)
+    found = find_seasons(marks.evenly_spaced(), settings.season, settings.calendar).periods
+    is_seasonal = np.zeros(len(rows), bool)
+    for period in {*found, *(settings.calendar if settings.season is None else settings.season)}:
+        is_seasonal |= sizes < FAR * _in_other_cycles(Readings(abs(deviations), readings.rows), rows, period)
+    is_glitch, is_peak = np.zeros((2, len(is_far)), bool)
+    is_glitch[rows] = ~is_driven & ~is_seasonal
+    is_peak[rows] = ~is_driven & is_seasonal
+    return Outliers(is_glitch, is_peak)
+
+
+def without_idle_controls(readings: Readings) -> Readings:
+    """A far control that the series takes no notice of counts as unknown. Its leverage would hide the true effect."""
+    if not readings.rows.controls.size:
+        return readings
+    deviations = _deviations(readings)
+    is_calm = ~(abs(deviations) > _limit(deviations))
+    controls = readings.rows.controls.copy()
+    for column in controls.T:
+        own = _deviations(Readings(column, readings.rows))
+        if np.count_nonzero(np.nan_to_num(own)) > 1:  # or else that one row is all that shows the effect
+            column[is_calm & (abs(own) > FAR * _limit(own))] = np.nan
+    return Readings(readings.values, replace(readings.rows, controls=controls))
+
+
+def _deviations(readings: Readings) -> Array:
+    """(row,) from a running median, which is wide enough to pass over a burst of a hundredth of the rows."""
+    width = min(7 + 2 * (len(readings.values) // 100), WIDEST_MEDIAN)
+    deviations = np.full(len(readings.values), np.nan)
+    for run in filter(len, readings.runs):
+        values = readings.values[run]
+        deviations[run] = values - median_filter(values, min(width, len(run) // 2 * 2 + 1), mode="mirror")
+    return deviations
+
+
+def _limit(deviations: Array) -> float:
+    """Beyond which a deviation is far. Zeros do not count, so the events of an intermittent series set their own."""
+    if np.isfinite(deviations).sum() < LEAST_READINGS:
+        return np.inf
+    sizes = np.sort(abs(deviations[abs(deviations) > 0]))
+    return float(FAR * sizes[-2 - len(sizes) // RARE]) if len(sizes) > 1 else 0.0
+
+
+def _control_effects(deviations: Array, readings: Readings) -> Array:
+    """(row,) the fit of the controls' own deviations by least absolute errors, as reweighted least squares."""
+    if not readings.rows.controls.size:
+        return np.zeros(len(deviations))
+    columns = [_deviations(Readings(column, readings.rows)) for column in readings.rows.controls.T]
+    design = np.nan_to_num(np.transpose(columns)) * np.isfinite(deviations)[:, None]
+    targets = np.nan_to_num(deviations)
+    floor = 1e-3 * np.median(abs(targets[targets != 0]))
+    effects = np.zeros(len(targets))
+    weights = np.ones(len(targets))
+    for _ in range(REWEIGHTINGS):
+        gram = (design.T * weights) @ design
+        ridge = np.diag(1e-9 * gram.diagonal() + 1e-30)
+        effects = design @ solve_positive(gram + ridge, (weights * targets) @ design)
+        weights = 1 / (abs(targets - effects) + floor)
+    return effects
+
+
+def _in_other_cycles(readings: Readings, rows: Array, period: float) -> Array:
+    """For each of the `rows`, the median value at the same point of the neighbouring cycles; 0 if there is none."""
+    medians = np.zeros(len(rows))
+    times = readings.times + readings.leads
+    for run in readings.runs:
+        if (is_own := np.isin(rows, run)).any():
+            ordered = run[np.argsort(times[run], kind="stable")]
+            wanted = times[rows[is_own], None] + period * CYCLES
+            nearest = ordered[times[ordered].searchsorted(wanted - 0.5).clip(max=len(run) - 1)]
+            others = np.ma.masked_where(abs(times[nearest] - wanted) > 0.5, readings.values[nearest])
+            medians[is_own] = np.ma.median(others, 1).filled(0)
+    return medians
