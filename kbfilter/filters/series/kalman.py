@@ -33,6 +33,8 @@ LARGEST_JUMP = 1e9  # a greater variance would leave only rounding errors after 
 
 # The scale has changed once a count of the outliers with this memory passes UNREST, as it does at five in a row.
 UNREST_MEMORY, UNREST = 0.9, 4.0
+# While that count is below LONE, an outlier beyond GLITCH times the limit pulls the less the further out it is.
+LONE, GLITCH = 1.5, 9.0
 
 
 class System(NamedTuple):
@@ -172,7 +174,10 @@ def forward(
                         square = min(error * error * precision, squares / freedom)
                     if square > limit:
                         weight = math.sqrt(limit / square)
-                        precision, square = precision * weight, min(square * weight, 9 * limit)
+                        if unrest < LONE:
+                            weight *= min(GLITCH * weight, 1.0) ** 3
+                        precision *= weight
+                        square = min(square * weight, GLITCH * limit)
                     if variance < vague:
                         freedom = discount[m] * (freedom - 1) + 2
                         squares = discount[m] * (squares - usual[m]) + usual[m] + square

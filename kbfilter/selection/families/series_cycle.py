@@ -18,11 +18,12 @@ from kbfilter.selection.families.series_readings import Readings
 
 LEAST_LAGS, MOST_LAGS = 2, 24
 NOISY_LAGS = (2, 4, 6)
+ROWS_EACH = 30  # for each parameter; on fewer, the noise cannot be told from the cycle
 LAG_COST = 1.5  # nats
 DITHER = 5e-6  # an autoregression that fits more exactly than this leaves the covariances singular
 NUDGE = 1e-4  # of the finite differences
-# What is held fixed while a cycle is fitted. The noise and the level are set beside a cycle whose shocks have variance 1.
-PLAIN = Parameters(*np.array([[0.0], [0], [0], [-20], [0], [-5], [0], [0], [0], [1], [-20], [-1]]))
+# The parameters that stay fixed while a cycle is fitted, where they are not 0. The cycle's shocks have variance 1.
+FIXED = {"slope": -20.0, "drift": -5.0, "exponent": 1.0, "forgetting": -20.0, "settled": -1.0}
 FAINT = -6.0  # the log variance of a shock that is hardly there
 
 
@@ -67,10 +68,13 @@ def burg(readings: Readings) -> Cycle | None:
 
 def through_noise(readings: Readings, long: Cycle) -> tuple[Cycle, float] | None:
     """The short cycle with noise that is likelier than the `long` one for its cost, and its gain in log likelihood."""
+    orders = [lags for lags in NOISY_LAGS if lags < len(long.partials) and ROWS_EACH * (lags + 2) <= len(readings.later)]
+    if not orders:
+        return None
     likelihood = _Likelihood(readings, long.variance)
     reference = likelihood(np.r_[FAINT, FAINT, long.partials][None])[0][0]
     best, lead = None, 0.0
-    for lags in (lags for lags in NOISY_LAGS if lags < len(long.partials)):
+    for lags in orders:
         point = likelihood.climb(np.r_[1.0, -3.0, _strongest_modes(long.partials, lags)])
         (score,), (variance,) = likelihood(point[None])
         found = Cycle(point[2:], float(variance), (point[0], point[1]))
@@ -89,7 +93,8 @@ class _Likelihood:
 
     def __call__(self, points: Array) -> tuple[Array, Array]:
         """The log likelihood and the variance of a step, each (point,)."""
-        draws = np.c_[points[:, :2], np.tile(np.ravel(PLAIN)[2:], (len(points), 1)), points[:, 2:]]
+        columns = FIXED | {"noise": points[:, 0], "level": points[:, 1]}
+        draws = np.column_stack(np.broadcast_arrays(*(columns.get(name, 0.0) for name in Parameters._fields), *points.T[2:]))
         none = np.zeros(0)
         structure = Structure(draws, np.full(len(points), self._variance), Power.straight(), none, none, none, 0)
         images = np.tile(self._readings.values, (len(points), 1))

@@ -41,7 +41,8 @@ def lag_share(atoms: Particles, lagged: Examples, structural: StructuralFilter) 
     """The share in a mix with the structural filter that gives the least CRPS, with every horizon counting alike.
 
     For draws X from one, Z from the other and the truth y, the CRPS of the mix is quadratic in the share, with
-    terms E|X − y|, E|X − X'|, E|X − Z| and so on.
+    terms E|X − y|, E|X − X'|, E|X − Z| and so on. A small share of draws that run wild costs little CRPS, but
+    ruins the mean and the variance. So a share must also do no worse than 0 by the score of Dawid and Sebastiani (1999).
     """
     horizons = (horizon for horizon in (HORIZON, HORIZON // 4, 1) if len(_origins(lagged, horizon)) >= HORIZON)
     if not (horizon := next(horizons, 0)):
@@ -53,17 +54,29 @@ def lag_share(atoms: Particles, lagged: Examples, structural: StructuralFilter) 
         state, ahead = structural.passes(state, rows[first:end])[1], rows[end : end + horizon]
         points = structural.run(state, replace(ahead, observations=np.nan * ahead.observations))[0].cloud.atoms()[0]
         other[k] = points[..., scattered(points.shape[2], ATOMS)] - lagged.states[end : end + horizon, :size, None]
-    within, between, without = _distance(own, own), _distance(own, other), _distance(other, other)
+    within = _distance(own)
+    without = _distance(other)
+    between = 2 * _distance(np.concatenate([own, other], 3)) - (within + without) / 2
     shares = np.arange(11)[:, None, None] / 10
     losses = shares * abs(own).mean((0, 3)) + (1 - shares) * abs(other).mean((0, 3))
     losses -= (shares**2 * within + (1 - shares) ** 2 * without) / 2 + shares * (1 - shares) * between
-    return float(shares.flat[np.log(losses.clip(1e-30)).mean((1, 2)).argmin()])
+    moments = np.array([_dawid_sebastiani(own, other, share) for share in shares.flat])
+    totals = np.where(moments <= moments[0], np.log(losses.clip(1e-30)).mean((1, 2)), np.inf)
+    return float(shares.flat[totals.argmin()])
 
 
-def _distance(first: Array, second: Array) -> Array:
-    """E|X − Z| (step, coordinate), over origins and several pairings of the atoms."""
-    pairings = np.random.default_rng(0).integers(ATOMS, size=(8, ATOMS))
-    return np.asarray(np.mean([abs(first - second[..., pairing]).mean((0, 3)) for pairing in pairings], 0))
+def _dawid_sebastiani(own: Array, other: Array, share: float) -> float:
+    """The mean of log σ² + (μ − y)² / σ², for a mix with that `share` of the `own` errors."""
+    bias = share * own.mean(3) + (1 - share) * other.mean(3)
+    variance = share * (own**2).mean(3) + (1 - share) * (other**2).mean(3) - bias**2 + 1e-20
+    return float((np.log(variance) + bias**2 / variance).mean())
+
+
+def _distance(draws: Array) -> Array:
+    """E|X − X'| (step, coordinate) over the origins and all pairs of atoms: 2 Σ (2i − n − 1) x₍ᵢ₎ / n², in order."""
+    count = draws.shape[3]
+    weights = 2 * (2 * np.arange(1, count + 1) - count - 1) / count**2
+    return np.asarray((np.sort(draws, 3) @ weights).mean(0))
 
 
 def _origins(lagged: Examples, horizon: int) -> Array:

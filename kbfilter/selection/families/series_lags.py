@@ -25,6 +25,7 @@ PATIENCE = 3
 RANK = 400
 MOST_AVERAGED = 4
 WORTHWHILE = 0.005  # nats a row
+DITHER = 0.1  # of a typical change
 
 
 class Lags(NamedTuple):
@@ -36,6 +37,7 @@ class Lags(NamedTuple):
 
 def fit_lags(examples: Examples, settings: Settings, on_trial: Callable[[str], object]) -> Lags:
     space = examples.space
+    examples = _dithered(examples, settings.seed)
     chosen, motion = _committee(_ranked_motions(examples, on_trial), examples)
     lagged = with_lags(examples, max(chosen))
     # Each lag's length scale was tuned on the very rows that measure the noise, which tells on a short series.
@@ -45,6 +47,19 @@ def fit_lags(examples: Examples, settings: Settings, on_trial: Callable[[str], o
     atoms = calibrated(replace(atoms, restart=0.0), lagged)
     member = WeightedFilter(atoms, RevealUpdate(space, examples.observation_space), space)
     return Lags(f"nonlinear, {max(chosen)} lags", member, lagged, motion.score)
+
+
+def _dithered(examples: Examples, seed: int) -> Examples:
+    """With a little noise on each value that repeats the last exactly, as a solar panel's do at night.
+
+    The noise has one shape at every state. Many errors of exactly 0 would shrink its scale to nothing, and give that
+    shape tails of hundreds of scales.
+    """
+    velocities = examples.velocities
+    if not (is_repeat := velocities == 0).any():
+        return examples
+    noise = np.random.default_rng(seed).normal(0, DITHER * np.sqrt(np.nanmean(velocities**2, 0)), velocities.shape)
+    return replace(examples, states=examples.states + is_repeat * noise)
 
 
 def _ranked_motions(examples: Examples, on_trial: Callable[[str], object]) -> dict[int, LearnedMotion]:

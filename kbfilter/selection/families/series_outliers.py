@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import median_filter
+from scipy.ndimage import maximum_filter1d, median_filter
 
 from kbfilter.core.arrays import Array, solve_positive
 from kbfilter.filters.series.seasons import find_seasons
@@ -30,7 +30,7 @@ class Outliers(NamedTuple):
 
 def find_outliers(readings: Readings, settings: Settings) -> Outliers:
     deviations = _deviations(readings)
-    limit = _limit(deviations)
+    limit = _limit(readings, deviations)
     is_far = abs(deviations) > limit
     if not is_far.any():
         return Outliers(is_far, is_far)
@@ -54,31 +54,47 @@ def without_idle_controls(readings: Readings) -> Readings:
     if not readings.rows.controls.size:
         return readings
     deviations = _deviations(readings)
-    is_calm = ~(abs(deviations) > _limit(deviations))
+    is_calm = ~(abs(deviations) > _limit(readings, deviations))
     controls = readings.rows.controls.copy()
     for column in controls.T:
-        own = _deviations(Readings(column, readings.rows))
+        control = Readings(column, readings.rows)
+        own = _deviations(control)
         if np.count_nonzero(np.nan_to_num(own)) > 1:  # or else that one row is all that shows the effect
-            column[is_calm & (abs(own) > FAR * _limit(own))] = np.nan
+            column[is_calm & (abs(own) > FAR * _limit(control, own))] = np.nan
     return Readings(readings.values, replace(readings.rows, controls=controls))
 
 
 def _deviations(readings: Readings) -> Array:
-    """(row,) from a running median, which is wide enough to pass over a burst of a hundredth of the rows."""
-    width = min(7 + 2 * (len(readings.values) // 100), WIDEST_MEDIAN)
+    """(row,) from a running median, which is wide enough to pass over a burst of a hundredth of the rows.
+
+    None counts for more than the largest change near it, as the median lags behind a trend at the end of a run.
+    """
+    widest = min(7 + 2 * (len(readings.values) // 100), WIDEST_MEDIAN)
     deviations = np.full(len(readings.values), np.nan)
     for run in filter(len, readings.runs):
         values = readings.values[run]
-        deviations[run] = values - median_filter(values, min(width, len(run) // 2 * 2 + 1), mode="mirror")
+        width = min(widest, len(run) // 2 * 2 + 1)
+        steepest = maximum_filter1d(abs(np.diff(values, prepend=values[0])), width)
+        deviations[run] = (values - median_filter(values, width, mode="mirror")).clip(-steepest, steepest)
     return deviations
 
 
-def _limit(deviations: Array) -> float:
-    """Beyond which a deviation is far. Zeros do not count, so the events of an intermittent series set their own."""
+def _limit(readings: Readings, deviations: Array) -> float:
+    """Beyond which a deviation is far. Each glitch makes one large deviation, and two large changes."""
     if np.isfinite(deviations).sum() < LEAST_READINGS:
         return np.inf
-    sizes = np.sort(abs(deviations[abs(deviations) > 0]))
-    return float(FAR * sizes[-2 - len(sizes) // RARE]) if len(sizes) > 1 else 0.0
+    changes = np.concatenate([np.diff(readings.values[run]) for run in readings.runs])
+    return FAR * max(_high(deviations, 1), _high(changes, 2) / np.sqrt(2))
+
+
+def _high(values: Array, each: int) -> float:
+    """The greatest size, once `each` values are set aside for every reading that may be far.
+
+    Zeros do not count, so the events of an intermittent series are measured by one another.
+    """
+    sizes = np.sort(abs(values[abs(values) > 0]))[::-1]
+    aside = each * (1 + len(sizes) // RARE)
+    return float(sizes[aside]) if len(sizes) > aside else 0.0
 
 
 def _control_effects(deviations: Array, readings: Readings) -> Array:

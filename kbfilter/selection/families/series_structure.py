@@ -171,13 +171,8 @@ def _sample(
             logs = np.logaddexp(np.log1p(-glitch_rate) + np.nan_to_num(logs, nan=-1e12), as_glitch)
         return np.asarray(np.nan_to_num(logs.sum(1), nan=-1e12, neginf=-1e12))
 
-    def indifferent(normals: Array) -> Array:
-        return log_likelihood(0 * normals[:1]).repeat(len(normals))
-
-    # A flat series would favour whatever is most rigid, though it has shown nothing of how it moves.
-    is_flat = not np.any(readings.values[later] != readings.values[later[:1]])
     count = MOST_MEMBERS * (2 if len(readings.values) * like.size**2 < SAMPLING_BUDGET else 1)
-    normals, evidence = sample_posterior(indifferent if is_flat else log_likelihood, len(centre), count, rng)
+    normals, evidence = sample_posterior(log_likelihood, len(centre), count, rng)
     return np.maximum(centre + spread * normals, least), evidence
 
 
