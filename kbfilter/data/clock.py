@@ -160,7 +160,7 @@ class Clock:
         return Ticks(np.repeat(lengths, counts), counts.cumsum() - 1, shifts=self.shifts(run.times, counts))
 
     def shifts(self, times: "pd.Index[Any] | None", counts: Array) -> Array | None:
-        """(tick,) the steps by which the clocks went forward, where `counts` (row,) ticks lead to each of the `times`."""
+        """(tick,) the steps by which the clocks went forward. `counts` (row,) ticks lead to each of the `times`."""
         if self.zone is None:
             return None
         shifts = np.zeros(counts.sum())

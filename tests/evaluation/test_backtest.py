@@ -31,7 +31,9 @@ def test_a_backtest_scores_the_forecasts_that_a_user_would_have_made(quarterly):
     for name, found in forecasts.items():
         errors, scores = np.array(found) - truth, report["horizon_scores"].sel(estimator=name)
         np.testing.assert_allclose(scores.sel(metric="rmse"), np.sqrt((errors**2).mean(0)), rtol=1e-5)
-        np.testing.assert_allclose(scores.sel(metric="mase"), abs(errors).mean(0) / series.diff(4).abs().mean(), 1e-5)
+        np.testing.assert_allclose(
+            scores.sel(metric="mase"), abs(errors).mean(0) / series[:100].diff(4).abs().mean(), 1e-5
+        )
     draws = np.array([future.sample(4000, rng=0)[..., 0] for future in futures])
     crps = abs(draws - truth[..., None]).mean() - abs(draws[..., ::2] - draws[..., 1::2]).mean() / 2
     assert report["crps"] == pytest.approx(crps, rel=0.02)
@@ -75,3 +77,10 @@ def test_the_command_line_backtests_a_series(quarterly, tmp_path, capsys):
     assert 0.3 < scores["rmse"] < scores["baselines"]["seasonal naive"]["rmse"] < scores["baselines"]["naive"]["rmse"]
     assert (scores["origins"], list(scores["horizons"])) == (11, ["1", "2"])
     assert "<img" in (tmp_path / "report.html").read_text()
+
+
+def test_mase_shows_that_a_series_became_harder_after_the_start():
+    rng = np.random.default_rng(0)
+    series = np.cumsum(np.r_[rng.normal(size=100), 10 * rng.normal(size=100)])
+    report = kb.KernelBayesFilter(rng=0).fit(observations=series[:100]).evaluate(observations=series, start=100)
+    assert report["scores"].sel(estimator="naive", metric="mase") == pytest.approx(10, rel=0.2)

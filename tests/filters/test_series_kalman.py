@@ -9,7 +9,7 @@ from scipy.stats import norm
 from statsmodels.tsa.arima_process import arma_acovf
 
 from kbfilter.embeddings.belief import Rows
-from kbfilter.filters.series.channel import Pass
+from kbfilter.filters.series.channel import Draws, Pass
 from kbfilter.filters.series.kalman import SCALE
 from kbfilter.filters.series.power import Power
 from kbfilter.filters.series.sampler import sample_posterior
@@ -18,6 +18,7 @@ from kbfilter.filters.series.structure import DIFFUSE, Parameters, Structure
 ROWS, PERIOD = 30, 7.5
 GAPS = [0, 11, 12, 27, 28, 29]
 NOISE, LEVEL, CYCLE, SLOPE, DAMPING, DRIFT, SEASON, CHANGE, EFFECT = 0.4, 0.2, 0.3, 0.1, 0.8, 0.05, 2.0, 0.6, 1.5
+TURNING = 0.7
 PARTIALS, WEIGHTS = [0.6, -0.3], [0.78, -0.3]
 
 
@@ -31,6 +32,7 @@ def problem():
     draws = np.r_[Parameters(*logs, exponent=1, forgetting=-30, settled=-1), np.arctanh(PARTIALS)][None]
     seasons = np.array([[PERIOD], [1 / PERIOD], [1.0]])
     structure = Structure(draws, np.ones(1), Power.around(values, 0), *seasons, controls=1, confidence=1e9)
+    structure = replace(structure, turning=np.array([TURNING]))
     rows = Rows(values[:, None], controls[:, None], np.r_[0.0, np.ones(ROWS - 1)], times)
 
     apart, earlier, sums = abs(times - times[:, None]), np.minimum.outer(times, times), np.tri(ROWS, k=-1)
@@ -38,8 +40,13 @@ def problem():
     stationary, later = arma_acovf(recursion, [1], ROWS)[apart], lfilter([1], recursion, np.eye(ROWS)[:, 1:], 0)
     response = later @ controls[1:]  # up to the first row, the controls are unknown shocks
     slopes = SLOPE / (1 - DAMPING**2) * DAMPING**apart
+    ramps = (times[:, None] - np.array(GAPS[1:])).clip(0)  # the drift may turn at each gap after the first reading
     parts = {
-        "level": DIFFUSE + LEVEL * earlier + sums @ slopes @ sums.T + DRIFT * np.outer(times, times),
+        "level": DIFFUSE
+        + LEVEL * earlier
+        + sums @ slopes @ sums.T
+        + DRIFT * np.outer(times, times)
+        + TURNING * ramps @ ramps.T,
         "season 7.5": (SEASON + CHANGE / PERIOD * earlier) * np.cos(2 * np.pi * apart / PERIOD),
         "controls": EFFECT * np.outer(controls, controls),
         "cycle": CYCLE * stationary + EFFECT * (np.outer(response, response) + stationary - later @ later.T),
@@ -75,7 +82,7 @@ def test_components_are_the_exact_conditionals(problem):
 def test_paths_have_the_exact_joint_distribution(problem):
     one, parts = problem
     rng, (mean, covariance) = np.random.default_rng(1), conditioned(one, parts)
-    paths = one.paths(rng.normal(size=(8000, 1 + ROWS)), rng)
+    paths = one.paths(Draws.correlated(np.eye(1), 8000, ROWS, rng)[0], rng)
     white = np.linalg.solve(np.linalg.cholesky(covariance), (paths - mean).T)
     np.testing.assert_allclose(white @ white.T / len(paths), np.eye(ROWS), atol=0.07)
 

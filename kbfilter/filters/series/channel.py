@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import chdtri
@@ -24,6 +25,25 @@ from kbfilter.filters.series.kalman import (
     roll_out,
 )
 from kbfilter.filters.series.structure import OUTLIER, Moments, Structure
+
+
+class Draws(NamedTuple):
+    """The random numbers of one channel's paths that are tied to those of the other channels.
+
+    With the surprises alone, a shock that lasts in one channel could be noise in the next, and paths would drift apart.
+    """
+
+    surprises: Array  # (path, 1 + row) standard normal: the error at the start, and then each row's
+    shocks: Array  # (path, 1 + row, 4) likewise, of the level, slope, cycle and noise; at the start, the drift is last
+    turns: Array  # (path, row) likewise, of the drift
+    ranks: Array  # (path, 1) uniform, for the scale
+
+    @classmethod
+    def correlated(cls, root: Array, count: int, rows: int, rng: np.random.Generator) -> list["Draws"]:
+        """For each channel, where `root` (channel, channel) is the Cholesky factor of their correlation."""
+        normals = np.tensordot(root, rng.normal(size=(len(root), count, 1 + rows, 6)), 1)
+        ranks = rng.random((count, 1))
+        return [cls(own[..., 0], own[..., 1:5], own[:, 1:, 5], ranks) for own in normals]
 
 
 @dataclass(frozen=True)
@@ -104,33 +124,35 @@ class Pass:
             found[name], total = (undo(wider) - undo(total)).mean(0), wider
         return found
 
-    def paths(self, normals: Array, turns: Array, ranks: Array, rng: np.random.Generator) -> Array:
-        """Draws (path, row) given all the rows of one run.
+    def paths(self, draws: Draws, rng: np.random.Generator) -> Array:
+        """Paths (path, row) given all the rows of one run.
 
-        Standard `normals` (path, 1 + row) set the error at the start and each surprise, and `turns`, alike, the shocks of
-        the drift. Uniform `ranks` (path, 1) set each path's scale. So channels may share all three.
         The error of the smoother on a simulated series is a draw of its error on this one (Durbin and Koopman).
         """
-        members = rng.integers(len(self.structure), size=len(normals))
-        values, vectors = np.linalg.eigh(self.before.gaussians[..., :-1])
-        roots, size = vectors * np.sqrt(values.clip(0))[:, None], self.structure.size
+        members = rng.integers(len(self.structure), size=len(draws.ranks))
+        size = self.structure.size
         errors = [
-            self._errors(members[some], roots[members[some]], normals[some], turns[some, 1:], rng)
-            for some in blocks(len(members), size * (size + normals.shape[1]))
+            self._errors(members[some], Draws(*(part[some] for part in draws)), rng)
+            for some in blocks(len(members), size * (size + draws.surprises.shape[1]))
         ]
         records = self.records[members]
         freedom = records[:, -1:, FREEDOM].clip(4)
-        spreads = np.sqrt(records[..., SCALE] * freedom / chdtri(freedom, ranks))
-        return self.structure[members].transform.undo(self.smoothed()[0, members] + spreads * np.concatenate(errors))
+        spreads = np.sqrt(records[..., SCALE] * freedom / chdtri(freedom, draws.ranks))
+        return self.structure[members].transform.undo(self._means[members] + spreads * np.concatenate(errors))
 
-    def _errors(self, members: Array, roots: Array, normals: Array, turns: Array, rng: np.random.Generator) -> Array:
+    def _errors(self, members: Array, draws: Draws, rng: np.random.Generator) -> Array:
         own, gaussians, inputs = self.structure[members], self.before.gaussians[members], self._known
         spreads = np.sqrt(np.c_[own.system.wander, own.system.noise])[:, None]  # the last shock is the noise
-        shocks = _draw_along(spreads * np.c_[inputs.design, np.ones(len(inputs.design))], normals[:, 1:], rng)
+        shocks = rng.normal(size=(len(members), len(inputs.design), own.size + 1))
+        shocks[..., [LEVEL, SLOPE, CYCLE, -1]] = draws.shocks[:, 1:]
+        shocks = _set_along(shocks, spreads * np.c_[inputs.design, np.ones(len(inputs.design))], draws.surprises[:, 1:])
+        roots = self._roots[members]
         moved = np.concatenate([own.system.blocks @ roots[:, : own.drift], roots[:, own.drift :]], 1)
-        starts = np.matvec(roots, _draw_along(inputs.design[0] @ moved, normals[:, 0], rng))[:, None]
+        starts = rng.normal(size=(len(members), own.size))
+        starts[:, [LEVEL, SLOPE, CYCLE, own.drift]] = draws.shocks[:, 0]
+        starts = np.matvec(roots, _set_along(starts, inputs.design[0] @ moved, draws.surprises[:, 0]))[:, None]
         states = np.concatenate([starts, (shocks * spreads)[..., :-1] * np.sqrt(inputs.elapsed[:, None])], 1)
-        turns = turns * np.sqrt(self._turning[members])
+        turns = draws.turns * np.sqrt(self._turning[members])
         states[:, 1:, own.drift] += turns
         states[:, 1:, LEVEL] -= inputs.design[:, own.drift] * turns
         # An unknown control has variance 1, so it adds the square of its coefficient.
@@ -151,6 +173,16 @@ class Pass:
     @property
     def _noise(self) -> Array:
         return self.structure.system.noise[:, None]
+
+    @cached_property
+    def _means(self) -> Array:
+        return np.asarray(self.smoothed()[0])
+
+    @cached_property
+    def _roots(self) -> Array:
+        """(member, state, state) of the covariances at the start. They are symmetric, so a column keeps its meaning."""
+        values, vectors = np.linalg.eigh(self.before.gaussians[..., :-1])
+        return np.asarray(vectors * np.sqrt(values.clip(0))[:, None] @ vectors.mT)
 
     @cached_property
     def _turning(self) -> Array:
@@ -174,7 +206,7 @@ class Pass:
         return backward(records, links, self._known.cut(rows), self.structure.system.blocks, pulls)
 
 
-def _draw_along(directions: Array, parts: Array, rng: np.random.Generator) -> Array:
-    """Standard normal vectors whose `parts` along the `directions` are given."""
-    draws, units = rng.normal(size=directions.shape), directions / np.linalg.norm(directions, axis=-1, keepdims=True)
-    return np.asarray(draws + units * (parts - np.vecdot(units, draws))[..., None])
+def _set_along(normals: Array, directions: Array, parts: Array) -> Array:
+    """The standard normal vectors, with other `parts` along the `directions`."""
+    units = directions / np.linalg.norm(directions, axis=-1, keepdims=True)
+    return np.asarray(normals + units * (parts - np.vecdot(units, normals))[..., None])

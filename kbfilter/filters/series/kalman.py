@@ -92,7 +92,7 @@ def _feed(gaussian: Array, source: int, target: int, weight: float) -> None:
 
 @compiled
 def _turn(gaussian: Array, drift: int, time: float, variance: float) -> None:
-    """Add a shock to the drift, and take `time` times that from the level, so that the trend bends and does not jump."""
+    """Add a shock to the drift, and take `time` times that from the level, so the trend bends but does not jump."""
     gaussian[drift, drift] += variance
     gaussian[LEVEL, drift] -= time * variance
     gaussian[drift, LEVEL] -= time * variance

@@ -21,7 +21,7 @@ from kbfilter.embeddings.mixture import sobol
 from kbfilter.embeddings.pooling import Resolution
 from kbfilter.embeddings.space import Space
 from kbfilter.filters.protocol import Filter, Trace
-from kbfilter.filters.series.channel import Pass
+from kbfilter.filters.series.channel import Draws, Pass
 from kbfilter.filters.series.kalman import FREEDOM, SCALE
 from kbfilter.filters.series.structure import DIFFUSE, Moments, Structure
 from kbfilter.recovery.cloud import Points
@@ -94,9 +94,11 @@ class StructuralFilter(Filter[Known]):
     def sample_paths(self, state: Known, rows: Rows, count: int, rng: np.random.Generator) -> Array:
         runs = []
         for own, passes in self._runs(state, rows):
-            normals = rng.normal(size=(2, count, 1 + len(own), self.space.size)) @ self._root.T
-            ranks = rng.random((count, 1))
-            runs.append(np.transpose([one.paths(*normals[..., k], ranks, rng) for k, one in enumerate(passes)]))
+            paths = np.empty((len(own), count, self.space.size))
+            for some in blocks(count, len(own) * self.space.size):
+                draws = Draws.correlated(self._root, some.stop - some.start, len(own), rng)
+                paths[:, some] = np.transpose([one.paths(tied, rng) for one, tied in zip(passes, draws, strict=True)])
+            runs.append(paths)
         return np.asarray(np.concatenate(runs).clip(self.space.low, self.space.high))
 
     def most_probable_path(self, state: Known, rows: Rows) -> Array:

@@ -68,7 +68,9 @@ def burg(readings: Readings) -> Cycle | None:
 
 def through_noise(readings: Readings, long: Cycle) -> tuple[Cycle, float] | None:
     """The short cycle with noise that is likelier than the `long` one for its cost, and its gain in log likelihood."""
-    orders = [lags for lags in NOISY_LAGS if lags < len(long.partials) and ROWS_EACH * (lags + 2) <= len(readings.later)]
+    orders = [
+        lags for lags in NOISY_LAGS if lags < len(long.partials) and ROWS_EACH * (lags + 2) <= len(readings.later)
+    ]
     if not orders:
         return None
     likelihood = _Likelihood(readings, long.variance)
@@ -94,7 +96,9 @@ class _Likelihood:
     def __call__(self, points: Array) -> tuple[Array, Array]:
         """The log likelihood and the variance of a step, each (point,)."""
         columns = FIXED | {"noise": points[:, 0], "level": points[:, 1]}
-        draws = np.column_stack(np.broadcast_arrays(*(columns.get(name, 0.0) for name in Parameters._fields), *points.T[2:]))
+        draws = np.column_stack(
+            np.broadcast_arrays(*(columns.get(name, 0.0) for name in Parameters._fields), *points.T[2:])
+        )
         none = np.zeros(0)
         structure = Structure(draws, np.full(len(points), self._variance), Power.straight(), none, none, none, 0)
         images = np.tile(self._readings.values, (len(points), 1))

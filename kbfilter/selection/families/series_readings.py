@@ -42,6 +42,10 @@ class Readings:
         """The rows whose reading follows another in its run."""
         return np.concatenate([run[1:] for run in self.runs])
 
+    @property
+    def is_flat(self) -> bool:
+        return len(np.unique(self.values[np.isfinite(self.values)])) < 2
+
     def inputs(self, structure: Structure) -> Inputs:
         return structure.inputs(self.rows, self.times, self.leads)
 

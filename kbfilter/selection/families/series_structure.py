@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit
 
 from kbfilter.core.arrays import Array, evenly, pad_to
-from kbfilter.filters.series.kalman import INNOVATION, LOG_LIKELIHOOD, PRECISION, SLOPE
+from kbfilter.filters.series.kalman import INNOVATION, LEVEL, LOG_LIKELIHOOD, PRECISION, SLOPE
 from kbfilter.filters.series.sampler import sample_posterior
 from kbfilter.filters.series.structural import MOST_MEMBERS, StructuralFilter
 from kbfilter.filters.series.structure import OUTLIER, Parameters, Structure
@@ -45,12 +45,14 @@ LONG_CYCLE_PRIOR = PRIOR | {
     "drift": (-5.0, 3.0),
     "settled": (0.0, 1.0),
 }
+# A flat series has shown no wandering level, so whatever it does later is taken mostly for noise.
+FLAT_PRIOR = PRIOR | {"noise": (3.5, 1.6)}
 LONG_CYCLE_COST = 6.0  # nats; its prior is set from the same rows, so it must pay clearly
 MOST_ROWS = 20_000  # the latest
 SAMPLED_ROWS, SAMPLED_HARMONICS = 1200, 14  # the draws see no more; weaker harmonics are subtracted first
 STEP_BUDGET, SAMPLING_BUDGET = 30_000, 300_000  # in cells of covariance: for all members' row, and for one draw's run
 # Chosen by the CRPS and the interval score on M1, and within the training parts of M3 and Tourism; see `_turning`.
-TURNING_ROWS, STEEPEST_TURN = 12.0, 2.0
+TURNING_ROWS, STEEPEST_TURN = 30.0, 8.0
 
 Prior = dict[str, tuple[float, float]]
 
@@ -98,7 +100,7 @@ def _fit_channel(readings: Readings, pilot: Pilot, rng: np.random.Generator) -> 
     sampled = Readings(pilot.power.undo(images - minor)[0], readings.rows).latest(SAMPLED_ROWS)
     glitch_rate = 1 - np.isfinite(pilot.trusted.values).sum() / max(np.isfinite(readings.values).sum(), 1)
     effect = pilot.terms[:, :controls].var(0).max(initial=1e-300)  # a control has variance 1
-    prior = PRIOR | {"effect": _effect_prior(effect / unit[0])}
+    prior = (FLAT_PRIOR if pilot.trusted.is_flat else PRIOR) | {"effect": _effect_prior(effect / unit[0])}
     draws, evidence = _sample(sampled, like, prior, PARTIALS_PRIOR, glitch_rate, rng)
     count = max(len(sampled.later), 1)
 
@@ -171,8 +173,12 @@ def _sample(
             logs = np.logaddexp(np.log1p(-glitch_rate) + np.nan_to_num(logs, nan=-1e12), as_glitch)
         return np.asarray(np.nan_to_num(logs.sum(1), nan=-1e12, neginf=-1e12))
 
+    def indifferent(normals: Array) -> Array:
+        """A flat series says nothing of the parameters, though its likelihood would favour the most rigid."""
+        return log_likelihood(0 * normals[:1]).repeat(len(normals))
+
     count = MOST_MEMBERS * (2 if len(readings.values) * like.size**2 < SAMPLING_BUDGET else 1)
-    normals, evidence = sample_posterior(log_likelihood, len(centre), count, rng)
+    normals, evidence = sample_posterior(indifferent if readings.is_flat else log_likelihood, len(centre), count, rng)
     return np.maximum(centre + spread * normals, least), evidence
 
 
@@ -199,15 +205,16 @@ def _informed(structure: Structure, readings: Readings, trusted: Readings) -> St
     if len(readings.runs) == 1:
         learned[:, 1] = np.nan  # the drift is shrunk to 0, which counting the same rows twice would undo
     growth = after.gaussians[:, structure.drift, -1] + after.gaussians[:, SLOPE, -1]
-    turning = _turning(growth**2 / scales, len(later) + 1)
+    turning = _turning(structure, growth**2 / scales, len(later) + 1)
     return replace(structure, scales=scales, confidence=1 + len(later) / 8, learned=learned, turning=turning)
 
 
-def _turning(growth: Array, count: int) -> Array:
-    """The variance of the drift's shock in a forecast, from the squared `growth` of a row; both in units of a step's.
+def _turning(structure: Structure, growth: Array, count: int) -> Array:
+    """(member,) the variance of the drift's shock in a forecast. It and `growth`, g², are in units of a step's.
 
-    A short series cannot show how often its trend turns, so the fitted model takes the trend to be too sure. In `count`
-    rows n, a drift g gets shocks of variance g² / (1 + (n / TURNING_ROWS)²). A steep trend counts as one of
-    STEEPEST_TURN deviations a row at most, so an exact line stays exact.
+    A short series cannot show how often its trend turns, so the model alone is too sure of the trend. After `count`
+    rows n, the variance is w · g² / (1 + g² / STEEPEST_TURN) / (1 + (n / TURNING_ROWS)²), where w is the share of the
+    trend in a step's variance. So a trend that has kept to a straight line is still trusted.
     """
-    return np.asarray(growth / (1 + growth / STEEPEST_TURN**2) / (1 + (count / TURNING_ROWS) ** 2))
+    share = structure.system.wander[:, LEVEL] + structure.system.wander[:, SLOPE]
+    return np.asarray(share * growth / (1 + growth / STEEPEST_TURN) / (1 + (count / TURNING_ROWS) ** 2))
