@@ -116,9 +116,9 @@ class Clock:
         misfit = _misfit(np.concatenate([self.intervals(run) for run in runs]) / self.step)
         jitter = min(PUNCTUAL + 3 * float(np.quantile(misfit, 0.9)), JITTER)
         times = runs[0].times
-        if self.calendar or self.step > LONGEST_LOCAL_STEP or getattr(times, "tz", None) is None:
+        if self.calendar or self.step > LONGEST_LOCAL_STEP or not isinstance(times, pd.DatetimeIndex) or not times.tz:
             return replace(self, jitter=jitter)
-        zone = zone_name(pd.DatetimeIndex(times))
+        zone = zone_name(times)
         return replace(self, jitter=jitter, zone=None if zone.startswith("UTC") else zone)
 
     @classmethod

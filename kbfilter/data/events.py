@@ -40,7 +40,9 @@ def event_rows(clock: Clock, run: Run, recent: "pd.Index[Any] | None" = None) ->
     later = filled.searchsorted(np.arange(len(times)))
     neighbours = filled[np.clip([later - 1, later], 0, len(filled) - 1)]
     steps = abs(seconds - seconds[neighbours]) / clock.step
-    is_step = (abs(steps - steps.round()) <= clock.jitter).any(0) & ~(steps < EARLIEST).any(0)
+    is_step = (abs(steps - steps.round()) <= clock.jitter).any(0)
+    is_step[1:] |= abs(np.diff(seconds) / clock.step - 1) <= clock.jitter  # stamps may drift through a long gap
+    is_step &= ~(steps < EARLIEST).any(0)
     return np.asarray(is_empty & ~is_step)[before:]
 
 

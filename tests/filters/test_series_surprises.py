@@ -87,8 +87,8 @@ def test_a_series_that_was_flat_learns_its_noise(rng, calm, unit):
 
 
 def test_zeros_at_night_do_not_widen_a_forecast_beyond_the_series(rng):
-    hours = np.arange(12 * 22)
-    power = np.sin((hours % 12 - 3) / 6 * np.pi).clip(0).round(9) * np.repeat(rng.uniform(40, 100, 22), 12)
+    hours = np.arange(24 * 10)
+    power = np.sin((hours % 24 - 6) / 12 * np.pi).clip(0).round(9) * np.repeat(rng.uniform(40, 100, 10), 24)
     future = learn(power[:-24]).forecast(power[:-24], 24)
     mean, sd = moments(future)
     assert sd.max() < power.std()

@@ -36,13 +36,13 @@ class Draws(NamedTuple):
     surprises: Array  # (path, 1 + row) standard normal: the error at the start, and then each row's
     shocks: Array  # (path, 1 + row, 4) likewise, of the level, slope, cycle and noise; at the start, the drift is last
     turns: Array  # (path, row) likewise, of the drift
-    ranks: Array  # (path, 1) uniform, for the scale
+    ranks: Array  # (path, 2) uniform: for the member, in order of their last variances, and for the scale
 
     @classmethod
     def correlated(cls, root: Array, count: int, rows: int, rng: np.random.Generator) -> list["Draws"]:
         """For each channel, where `root` (channel, channel) is the Cholesky factor of their correlation."""
         normals = np.tensordot(root, rng.normal(size=(len(root), count, 1 + rows, 6)), 1)
-        ranks = rng.random((count, 1))
+        ranks = rng.random((count, 2))
         return [cls(own[..., 0], own[..., 1:5], own[:, 1:, 5], ranks) for own in normals]
 
 
@@ -129,7 +129,8 @@ class Pass:
 
         The error of the smoother on a simulated series is a draw of its error on this one (Durbin and Koopman).
         """
-        members = rng.integers(len(self.structure), size=len(draws.ranks))
+        order = np.argsort(self.records[:, -1, VARIANCE] * self.records[:, -1, SCALE])
+        members = order[(draws.ranks[:, 0] * len(order)).astype(int)]
         size = self.structure.size
         errors = [
             self._errors(members[some], Draws(*(part[some] for part in draws)), rng)
@@ -137,7 +138,7 @@ class Pass:
         ]
         records = self.records[members]
         freedom = records[:, -1:, FREEDOM].clip(4)
-        spreads = np.sqrt(records[..., SCALE] * freedom / chdtri(freedom, draws.ranks))
+        spreads = np.sqrt(records[..., SCALE] * freedom / chdtri(freedom, draws.ranks[:, 1:]))
         return self.structure[members].transform.undo(self._means[members] + spreads * np.concatenate(errors))
 
     def _errors(self, members: Array, draws: Draws, rng: np.random.Generator) -> Array:

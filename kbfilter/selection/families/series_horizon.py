@@ -42,7 +42,7 @@ def lag_share(atoms: Particles, lagged: Examples, structural: StructuralFilter) 
 
     For draws X from one, Z from the other and the truth y, the CRPS of the mix is quadratic in the share, with
     terms E|X − y|, E|X − X'|, E|X − Z| and so on. A small share of draws that run wild costs little CRPS, but
-    ruins the mean and the variance. So a share must also do no worse than 0 by the score of Dawid and Sebastiani (1999).
+    ruins the mean and the variance. So a share must also match 0 or beat it by the score of Dawid and Sebastiani.
     """
     horizons = (horizon for horizon in (HORIZON, HORIZON // 4, 1) if len(_origins(lagged, horizon)) >= HORIZON)
     if not (horizon := next(horizons, 0)):

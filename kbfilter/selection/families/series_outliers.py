@@ -124,6 +124,7 @@ def _in_other_cycles(readings: Readings, rows: Array, period: float) -> Array:
             ordered = run[np.argsort(times[run], kind="stable")]
             wanted = times[rows[is_own], None] + period * CYCLES
             nearest = ordered[times[ordered].searchsorted(wanted - 0.5).clip(max=len(run) - 1)]
-            others = np.ma.masked_where(abs(times[nearest] - wanted) > 0.5, readings.values[nearest])
-            medians[is_own] = np.ma.median(others, 1).filled(0)
+            others = np.where(abs(times[nearest] - wanted) > 0.5, np.nan, readings.values[nearest])
+            others[np.isnan(others).all(1)] = 0
+            medians[is_own] = np.nanmedian(others, 1)
     return medians

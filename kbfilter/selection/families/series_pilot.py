@@ -62,10 +62,12 @@ def _least_squares(readings: Readings, zero: float, settings: Settings) -> Pilot
     rows = readings.rows
     power = Power.around(readings.values, zero)
     options, log_slopes = power.raised(EXPONENTS).apply(readings.values)
-    harmonics = find_seasons(Readings(options[0], rows).evenly_spaced(), settings.season, settings.calendar)
+    controls = np.nan_to_num(rows.controls)
+    driven = Readings(options[0], rows).regress(controls)[0].sum(1)  # or else regular promotions would make a season
+    harmonics = find_seasons(Readings(options[0] - driven, rows).evenly_spaced(), settings.season, settings.calendar)
     week = 0.0 if rows.shifts is None else settings.calendar[-1]
     clocks = season_times(readings.times, readings.leads, harmonics.periods, week)
-    design = np.c_[np.nan_to_num(rows.controls), waves(clocks, harmonics.frequencies)]
+    design = np.c_[controls, waves(clocks, harmonics.frequencies)]
     fits = [Readings(images, rows).regress(design) for images in options]
     scores = np.nanmean(log_slopes, 1) - np.log([variance for _, variance in fits]) / 2
     best = int(scores.argmax())
