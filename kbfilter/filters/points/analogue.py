@@ -2,6 +2,7 @@
 
 This is the kernel sum rule with local, non-negative weights. It assumes nothing about the motion, and
 never leaves the paths that were seen, so it suits routes that repeat and motion that branches.
+Atoms that were reached by a control like the present one gain weight, which is right while the steering is as it was.
 A step costs O(atoms · neighbours).
 """
 
@@ -65,6 +66,10 @@ class Analogues:
     @property
     def cost(self) -> float:
         return 15 + len(self.folds) * (self.neighbours + 5) / 2000
+
+    @property
+    def assumes_steering(self) -> bool:
+        return bool(len(self.controls))
 
     @cached_property
     def kernel(self) -> Kernel:
