@@ -96,6 +96,21 @@ def test_zeros_at_night_do_not_widen_a_forecast_beyond_the_series(rng):
     assert coverage(future, power[-24:]) > 0.7
 
 
+def test_a_shop_is_forecast_more_surely_while_it_is_closed(rng):
+    rate = 30 * np.sin((np.arange(24 * 12) % 24 - 6) / 12 * np.pi).clip(0).round(9)
+    visits = rng.poisson(rate[:-24]).astype(float)
+    _, sd = moments(learn(visits).forecast(visits, 24))
+    assert sd[:6].max() < 1.5
+    assert sd[12] == pytest.approx(np.sqrt(30), rel=0.4)
+
+
+def test_dry_spells_that_keep_to_no_season_do_not_inflate_a_forecast_of_rain(rng):
+    rain = (lfilter([0.5], [1, -0.85], rng.normal(size=100)) - 0.4).clip(0) ** 1.5
+    mean, sd = moments(learn(rain).forecast(rain, 24))
+    assert abs(mean[-1] - rain.mean()) < rain.std()
+    assert sd.max() < 2 * rain.std()
+
+
 def test_intervals_of_short_series_allow_for_a_trend_that_turns(rng):
     """Each series' growth is drawn anew about every 15 rows. With a fixed drift, 74% are covered."""
     held = []

@@ -1,5 +1,6 @@
 """Box-Cox transforms, under which growth and seasons that multiply become ones that add."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -33,11 +34,17 @@ class Power:
         return cls(np.ones(1), -1.0, 1.0, 1.0, 1.0)
 
     @classmethod
-    def around(cls, values: Array, zero: float) -> "Power":
-        """With the exponent 1. It is straight whatever the exponent, unless the values are sizes."""
+    def around(cls, values: Array, zero: float, periods: Iterable[float] = ()) -> "Power":
+        """With the exponent 1. It is straight whatever the exponent, unless the values are sizes.
+
+        Sizes have few zeros, or zeros that come with a season of one of the `periods`, as a solar panel's do at night.
+        """
         sizes = values[np.isfinite(values)] - zero
         is_positive = sizes > 1e-6
-        if len(sizes) < 3 or sizes.min() < -1e-6 or is_positive.mean() < 1 - MOST_ZEROS:
+        if len(sizes) < 3 or sizes.min() < -1e-6:
+            return cls.straight()
+        has_many_zeros = is_positive.mean() < 1 - MOST_ZEROS
+        if has_many_zeros and not any(_foretells_zeros(values - zero, period) for period in periods):
             return cls.straight()
         logs = np.log(sizes[is_positive])
         typical = float(np.exp(logs.mean()))
@@ -70,3 +77,12 @@ class Power:
         within = images.clip(boxcox(self.low, exponents), boxcox(self.high, exponents))
         inside = inv_boxcox(within, exponents)
         return np.asarray(self.zero + self.typical * (inside + (images - within) * inside ** (1 - exponents)))
+
+
+def _foretells_zeros(sizes: Array, period: float) -> bool:
+    """Whether the row a `period` earlier tells which rows are 0 with under half the mistakes of the row just before."""
+    is_zero = np.where(np.isfinite(sizes), sizes <= 1e-6, np.nan)
+    rows = np.arange(round(period), len(sizes))
+    mistakes = abs(is_zero[rows] - is_zero[[rows - round(period), rows - 1]])
+    by_season, by_last_row = mistakes[:, np.isfinite(mistakes).all(0)].sum(1)
+    return bool(by_season < by_last_row / 2)

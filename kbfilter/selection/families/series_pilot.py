@@ -59,8 +59,15 @@ def _without(readings: Readings, is_left_out: Array) -> Readings:
 
 
 def _least_squares(readings: Readings, zero: float, settings: Settings) -> Pilot:
-    rows = readings.rows
+    """Whether a series with many zeros takes a power is known only once its seasons are."""
     power = Power.around(readings.values, zero)
+    pilot = _under(power, readings, settings)
+    seasonal = Power.around(readings.values, zero, np.unique(pilot.harmonics.periods))
+    return pilot if seasonal.low == power.low else _under(seasonal, readings, settings)
+
+
+def _under(power: Power, readings: Readings, settings: Settings) -> Pilot:
+    rows = readings.rows
     options, log_slopes = power.raised(EXPONENTS).apply(readings.values)
     controls = np.nan_to_num(rows.controls)
     driven = Readings(options[0], rows).regress(controls)[0].sum(1)  # or else regular promotions would make a season
