@@ -105,7 +105,7 @@ def test_a_shop_is_forecast_more_surely_while_it_is_closed(rng):
 
 
 def test_dry_spells_that_keep_to_no_season_do_not_inflate_a_forecast_of_rain(rng):
-    rain = (lfilter([0.5], [1, -0.85], rng.normal(size=100)) - 0.4).clip(0) ** 1.5
+    rain = (lfilter([0.5], [1, -0.85], rng.normal(size=200)) - 0.4).clip(0) ** 1.5
     mean, sd = moments(learn(rain).forecast(rain, 24))
     assert abs(mean[-1] - rain.mean()) < rain.std()
     assert sd.max() < 2 * rain.std()

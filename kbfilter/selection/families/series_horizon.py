@@ -9,7 +9,7 @@ from scipy.special import ndtri
 from kbfilter.core.arrays import Array, evenly, scattered, standard_error, systematic_indices
 from kbfilter.embeddings.belief import Belief
 from kbfilter.filters.points.particles import Particles
-from kbfilter.filters.series.structural import StructuralFilter
+from kbfilter.filters.series.structural import StructuralFilter, steps_since_start
 from kbfilter.models.examples import Examples
 from kbfilter.models.lags import LagMotion
 
@@ -48,6 +48,9 @@ def lag_share(atoms: Particles, lagged: Examples, structural: StructuralFilter) 
     if not (horizon := next(horizons, 0)):
         return 0.0
     origins, rows, size = _origins(lagged, horizon), lagged.rows, lagged.space.size
+    # Until a run has shown its seasons, the structural filter's forecasts say little of its later ones.
+    ages = steps_since_start(rows.elapsed)[origins]
+    origins = origins[ages >= min(max(structural.periods, default=0), np.median(ages))]
     own = _errors(atoms, lagged, origins, horizon)
     other, state = np.empty(own.shape), structural.start(None)
     for k, (first, end) in enumerate(pairwise([0, *(origins + 1)])):
