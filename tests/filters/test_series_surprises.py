@@ -67,6 +67,14 @@ def test_glitches_leave_a_forecast_as_it_was(rng, rows, value):
     np.testing.assert_allclose(found_sd, sd, rtol=0.3)
 
 
+def test_the_latest_leap_of_a_growing_series_is_no_glitch(rng):
+    """In proportion, it is like the leaps of the early years."""
+    rates = np.r_[rng.normal(0.1, 0.2, 15), rng.normal(0.08, 0.04, 18), 0.45, 0.05]
+    series = 100 * np.exp(rates.cumsum())
+    mean, _ = moments(learn(series).forecast(series, 6))
+    assert mean[-1] > 1.4 * series[-1]
+
+
 def test_a_noisy_cycle_is_smoothed_nearly_as_well_as_by_its_true_model(rng):
     rows, recursion = 600, [1, -1.6, 0.85]
     signal = lfilter([1], recursion, rng.normal(0, 0.3, rows))

@@ -45,9 +45,16 @@ def fit_pilot(readings: Readings, zero: float, settings: Settings) -> Pilot:
 
 
 def _robustly(readings: Readings, zero: float, settings: Settings) -> Pilot:
-    """A glitch may stand out only once a strong season or a control's effect is taken away, so it is sought twice."""
+    """A glitch may stand out only once a strong season or a control's effect is taken away, so it is sought twice.
+
+    The latest changes of a growing series are large because it is large, so a glitch must be far in logarithms too.
+    """
     outliers = find_outliers(readings, settings)
-    pilot = _least_squares(_without(readings, outliers.is_glitch), zero, settings)
+    is_glitch = outliers.is_glitch
+    if is_glitch.any():
+        logs = Power.around(readings.values, zero).raised(np.zeros(1)).apply(readings.values)[0][0]
+        is_glitch = is_glitch & find_outliers(Readings(logs, readings.rows), settings).is_glitch
+    pilot = _least_squares(_without(readings, is_glitch), zero, settings)
     if (is_glitch := find_outliers(pilot.rest, settings).is_glitch).any():
         pilot = _least_squares(_without(pilot.trusted, is_glitch), zero, settings)
     seasons = pilot.terms[outliers.is_peak, readings.rows.controls.shape[1] :].sum(1)
