@@ -62,12 +62,31 @@ def are_counts(table: Array) -> Array:
     return np.asarray(is_whole & ((table > 1e4).mean(0) < 0.01))
 
 
-def _distances(values: Array, widths: float, is_count: bool) -> Array:
+def winsorised(table: Array) -> Array:
+    """A copy (row, column) with its far values drawn in, to measure a centre and a scale on.
+
+    In units that an overload code such as 9.9e37 had set, the other readings would be lost to rounding.
+    """
+    drawn_in = table.copy()
+    for column in drawn_in.T:
+        low, high = _middle(column)
+        if low < high:
+            reach = EVEN_ODDS["observations"] * (high - low)
+            column.clip(low - reach, high + reach, out=column)
+    return drawn_in
+
+
+def _middle(values: Array) -> tuple[float, float]:
+    """The ends of the middle 98%. Of too few values, it is the whole line."""
     known = np.sort(values[np.isfinite(values)])
     if len(known) < LEAST_ROWS:
-        return np.zeros(len(values))
+        return -np.inf, np.inf
     trimmed = 1 + len(known) // 100
-    low, high = known[trimmed], known[-1 - trimmed]
+    return known[trimmed], known[-1 - trimmed]
+
+
+def _distances(values: Array, widths: float, is_count: bool) -> Array:
+    low, high = _middle(values)
     reach = widths * (high - low) + COUNT_REACH * is_count
     return np.asarray(np.nan_to_num(values - values.clip(low, high)) / (reach or np.inf))
 

@@ -103,7 +103,7 @@ class Particles:
         key, settled, size = row_key(self.seed, row), self._settled, self.space.size
         offset = (key >> 16 & 0xFFFF) / 0x10000
         parents, chosen, weights = _parents(plain(belief.points, np.float32), belief.weights, settled, offset)
-        moved, importance = self.motion.move(chosen, control, elapsed, key)
+        moved, importance = self.motion.move(chosen, control, elapsed, key) if elapsed else (chosen, np.ones(1))
         if self.switches:
             moved[self.switches.coordinates], switch_importance = self.switches.draw(chosen, control, elapsed, key)
             importance = importance * switch_importance

@@ -31,6 +31,8 @@ def migrated(root: Any) -> Any:
     fitted = root[0] if isinstance(root, tuple) else root
 
     def step(node: Node) -> Node:
+        if node.tag == "structure-moments":  # the count of recent outliers is new
+            return Node(node.tag, node.fields | {"scales": np.pad(node["scales"], ((0, 0), (0, 1)))})
         if node.tag == "ensemble":
             return _ensemble(node)
         return _progress(node, fitted["ensemble"]) if node.tag == "progress" else node
