@@ -6,6 +6,8 @@ from matplotlib import pyplot
 
 import kbfilter as kb
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

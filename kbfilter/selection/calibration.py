@@ -114,13 +114,16 @@ class Scoring:
     def likeliest(self) -> Calibrator:
         """The maximum of episodes × score + log prior."""
         weight = 1 / (1 / self.episodes + 1 / self.prior.most_episodes)
-        start = np.zeros(2 * len(self.members) + self.guess.widening.shares.shape[1] + len(self.guess.slopes))
+        # Where rare errors are huge, a start with too light a broad tail would be mended by widening everything.
+        starts = np.zeros((3, 2 * len(self.members) + self.guess.widening.shares.shape[1] + len(self.guess.slopes)))
+        starts[:, -1 - len(self.guess.slopes)] = 0, 0.5, 1
 
         def solved(pull: float) -> tuple[float, Calibrator]:
             def loss(scores: Array) -> float:
                 return float(scores @ scores / 2 - weight * self._score(self._moved(scores, pull)))
 
-            found = minimize(loss, start, method="L-BFGS-B", tol=1e-4, bounds=[(-10, 10)] * len(start))
+            first = min(starts, key=loss)
+            found = minimize(loss, first, method="L-BFGS-B", tol=1e-4, bounds=[(-10, 10)] * len(first))
             return found.fun, self._moved(found.x, pull)
 
         return min(map(solved, self._tables), key=lambda fit: fit[0])[1]

@@ -240,6 +240,7 @@ def test_waiting_rows_get_the_answers_that_they_would_one_by_one(run, folder, sp
     assert outcomes[0].err == outcomes[1].err
 
 
+@pytest.mark.slow
 def test_workers_change_nothing(run):
     run("filter model.nc test.csv -o alone.nc")
     run("filter model.nc test.csv -o shared.nc --workers 2")

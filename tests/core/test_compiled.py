@@ -35,6 +35,8 @@ MAIN = """
 import numba
 from package.caller import scaled
 
+pytestmark = pytest.mark.slow
+
 @numba.njit(cache=True)
 def own():
     return 0

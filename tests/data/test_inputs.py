@@ -276,6 +276,7 @@ def test_wild_training_values_are_set_aside(model):
     assert rmse(means(dirty, NEW_READINGS), means(model, NEW_READINGS)) < 0.02
 
 
+@pytest.mark.slow
 def test_five_hundred_channels():
     rng = np.random.default_rng(0)
     gains = rng.normal(0, 0.5, 500)

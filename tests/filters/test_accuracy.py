@@ -11,6 +11,8 @@ from kbfilter.regression.basis import Basis
 from kbfilter.regression.lengths import loss_and_slope
 from kbfilter.regression.ridge import Design
 
+pytestmark = pytest.mark.slow
+
 
 def grid_divergence(posterior, exact, grid):
     ours = posterior.density(grid).to_numpy()

@@ -154,9 +154,8 @@ def test_a_tracker_resumes_in_another_process(growth, tmp_path):
         "kb.load('tracker.nc').extend(rest[['y_sensor0']].values, rest[['u_drive0']].values).save('rest.nc')"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    xr.testing.assert_equal(
-        kb.load(tmp_path / "rest.nc").map(), model.filter(test.observations, test.controls).map()[50:]
-    )
+    model.filter(test.observations, test.controls).save(tmp_path / "whole.nc")  # saving rounds the last digits
+    xr.testing.assert_equal(kb.load(tmp_path / "rest.nc").map(), kb.load(tmp_path / "whole.nc").map()[50:])
 
 
 @pytest.mark.parametrize(

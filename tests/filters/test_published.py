@@ -43,6 +43,7 @@ def test_full_rank_matches_the_dense_textbook_filter(name):
 
 @pytest.mark.parametrize("name", ["kbr", "iw"])
 @pytest.mark.parametrize(("system", "published"), [(simulators.rotation(), 0.049), (simulators.oscillator(), 0.058)])
+@pytest.mark.slow
 def test_published_benchmarks(name, system, published):
     test = system.simulate(10_000, 1)
     posterior = kb.KernelBayesFilter(name, rng=0).fit(*system.simulate(800, 0)).filter(test.observations)

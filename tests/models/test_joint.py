@@ -260,6 +260,7 @@ def exact_error(x, y):
     return np.sqrt(((means - x) ** 2).mean())
 
 
+@pytest.mark.slow
 def test_the_default_tracks_a_simulated_tone_smooths_notices_a_change_and_is_stored(tmp_path):
     motion, (x, y) = kb.GaussianModel(lambda x, u: 0.95 * x, 0.25**2), wander(200, 1)
     model = kb.KernelBayesFilter(transition=motion, sensor=kb.Simulator(tone), atoms=200, rng=0).fit(wander(1100, 0)[0])

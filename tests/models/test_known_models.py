@@ -32,6 +32,7 @@ def test_simulators_alone_suffice():
 
 
 @pytest.mark.parametrize(("rule", "transition"), [("auto", KNOWN), ("kbr", KNOWN), ("iw", kb.Simulator(SYSTEM.move))])
+@pytest.mark.slow
 def test_unordered_pairs_with_given_motion(rule, transition):
     states, readings, _ = SYSTEM.simulate(800, 0)
     order = np.argsort(states["velocity"])

@@ -26,6 +26,7 @@ def test_chunked_tracks_stay_lazy_and_are_never_split_over_time(growth, fleet):
     xr.testing.assert_equal(lazy.compute(num_workers=1), lazy.compute(num_workers=3))
 
 
+@pytest.mark.slow
 def test_workers_write_zarr_even_if_one_dies(growth, fleet, tmp_path):
     model, _ = growth
     marker = tmp_path / "died"
