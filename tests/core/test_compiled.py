@@ -10,6 +10,8 @@ import pytest
 from kbfilter.core import compiled
 from kbfilter.core.arrays import _whiten, whiten
 
+pytestmark = pytest.mark.slow
+
 LOOP = """
 from kbfilter.core import compiled
 
@@ -34,8 +36,6 @@ def scaled(x):
 MAIN = """
 import numba
 from package.caller import scaled
-
-pytestmark = pytest.mark.slow
 
 @numba.njit(cache=True)
 def own():
