@@ -123,7 +123,9 @@ def calls() -> Iterator[Row]:
 
     def backward(case: Case, method: str) -> Row:
         readings, controls = (None if part is None else part[:300] for part in case.test[1:])
-        ours = seconds(lambda: getattr(case.model, method)(readings, controls=controls), 1) / 300
+        ours = (
+            seconds(lambda: getattr(case.model, method)(readings, controls=controls), 2) / 300
+        )  # the first may compile
         return versus(f"{method} / 4 filters", ours, 4 * case.step(), 1)
 
     def asked(case: Case) -> Row:
