@@ -127,6 +127,12 @@ class Runner:
         return posteriors[0] if batch.form == "one" else posteriors
 
 
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """Closed by `with`. tqdm's own finaliser is Python code, which swallows a Ctrl-C that comes during a collection."""
+
+    __del__ = staticmethod(int)  # type: ignore[assignment]
+
+
 def progress_bar(desc: str, unit: str, total: int | None = None) -> "tqdm[Any]":
     """Shown only on a terminal, and only once the work has taken a while."""
-    return tqdm(desc=desc, unit=unit, total=total, disable=None, delay=1.5, leave=False)
+    return _Bar(desc=desc, unit=unit, total=total, disable=None, delay=1.5, leave=False)
