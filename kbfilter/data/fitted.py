@@ -47,7 +47,9 @@ class Fitted:
         return self.ready(self.ensemble.start(prior))
 
     def ready(self, progress: Progress) -> Progress:
-        """Able to learn the sensors' offsets, wherever a member can say what readings it expects."""
+        """Able to weigh faults and learn offsets, as far as the sensor's model allows."""
+        if not self._takes_gaps:
+            progress = replace(progress, faults=None)
         if progress.offsets is None and self.ensemble.sensing and self.expects_readings:
             return replace(progress, offsets=Offsets.none(self.schema.observations.space))
         return progress
@@ -73,6 +75,19 @@ class Fitted:
     @cached_property
     def expects_readings(self) -> bool:
         return self.sensing is not None and json.loads(self.settings).get("sensor") != "Likelihood"
+
+    @cached_property
+    def _takes_gaps(self) -> bool:
+        """Whether a reading can be left out of a row. A user's likelihood may not be written for that."""
+        if json.loads(self.settings).get("sensor") != "Likelihood":
+            return True
+        row = Rows.empty(1, self.schema.observations.space.size, self.schema.controls.space.size)
+        row.observations[0, 1:] = 0
+        try:
+            self.ensemble.lead.run(self.ensemble.lead.start(None), row)
+        except Exception:  # whatever their code raises
+            return False
+        return True
 
     def require_able(self, rows: Rows) -> None:
         """Refuse rows that a member cannot use."""

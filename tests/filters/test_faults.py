@@ -212,6 +212,15 @@ def test_one_known_state_allows_an_offset_and_two_prove_it(model):
     assert rmse(posterior.mean()[170:], states[170:]) < 0.6
 
 
+@pytest.mark.parametrize("total", [np.sum, np.nansum])
+def test_a_given_likelihood_gets_gaps_only_if_it_can_take_them(total):
+    rng, gains = np.random.default_rng(0), np.array([1, -1])
+    sensor = kb.Likelihood(lambda states, row: -total((row - states * gains) ** 2, 1) / (2 * 0.4**2))
+    model = kb.KernelBayesFilter(sensor=sensor, rng=0).fit(TRAINING[:500], four(TRAINING[:500], rng)[:, :2])
+    posterior = model.filter(spoiled("frozen", four(STATES[:300], rng)[:, :2], 0))
+    assert posterior.diagnostics()["suspect_channels"][-1] == (total is np.nansum)
+
+
 def test_a_twin_stands_in_for_a_channel_that_is_missing():
     states, celsius = wander(700, 3)
     both = np.c_[celsius, 1.8 * celsius + 32]
