@@ -183,6 +183,16 @@ def test_a_stuck_channel_that_others_contradict_stops_counting(channels, tmp_pat
     np.testing.assert_allclose(np.concatenate(parts), model.filter(frozen).mean(), atol=1e-9)
 
 
+def test_a_stuck_channel_gets_no_sound_one_blamed():
+    rng = np.random.default_rng(0)
+    readings = [rng.normal(np.c_[x, np.sin(x), -x], 0.3) for x in (TRAINING, STATES)]
+    examples = examples_of(TRAINING, readings[0])
+    readings[1][40:, 0] = readings[1][40, 0]
+    faults = FaultModel.fit(examples)
+    suspects = faults.run(faults.start(), rows_of(examples, readings[1]))[0].doubting.suspects
+    assert suspects[50:, 0].all() and suspects[:, 1:].mean() < 0.02
+
+
 def test_a_stuck_fix_stops_counting_while_the_odometry_moves():
     rng = np.random.default_rng(0)
     speeds = rng.normal(0, 1, 1800) + np.sin(np.arange(1800) / 30)

@@ -119,6 +119,7 @@ class FaultModel:
         noisy, variances = self.noisy(state.noisy, readings, elapsed)
         if self.shifted and state.shifted is not None:
             corrected = readings - offsets.sizes * offsets.chances.round() if offsets else readings
+            corrected = np.where(useless > NEGLIGIBLE, np.nan, corrected)  # one that may be stuck accuses no other
             # Noise alone moves a running average too, and such a channel is still worth reading.
             useless += (1 - useless) * (1 - noisy) * self.shifted(state.shifted, corrected, elapsed)
         shared = None
