@@ -5,6 +5,7 @@ import pytest
 from scipy.signal import lfilter
 
 import kbfilter as kb
+from kbfilter.filters.series.seasons import find_seasons
 
 
 def learn(series, controls=None):
@@ -102,6 +103,14 @@ def test_zeros_at_night_do_not_widen_a_forecast_beyond_the_series(rng):
     assert sd.max() < power.std()
     assert mean.min() > -5
     assert coverage(future, power[-24:]) > 0.7
+
+
+def test_the_weather_of_a_few_days_is_seldom_taken_for_a_longer_season():
+    day, found = np.sin((np.arange(24) - 6) / 12 * np.pi).clip(0), []
+    for seed in range(30):
+        power = np.outer(np.random.default_rng(seed).uniform(40, 100, 9), day).ravel()
+        found.append(find_seasons([power], None, ()).periods)
+    assert np.mean([24 in periods and not np.isin(periods, (48, 72)).any() for periods in found]) > 0.8
 
 
 def test_a_shop_is_forecast_more_surely_while_it_is_closed(rng):

@@ -86,6 +86,15 @@ def _energy(changes: Sequence[Array]) -> float:
 def _likeliest(changes: Sequence[Array], calendar: Sequence[float], taken: Array) -> _Season | None:
     odds = _shortlist(changes, calendar, taken)
     seasons = {period: _fit(changes, period, taken) for period in odds if len(_lines(period, taken))}
+    likely = [period for period in seasons if odds[period] + seasons[period].gain > 0]
+    rows = sum(map(len, changes))
+    for period in seasons:
+        extends = any(period % shorter == 0 for shorter in likely if shorter < period)
+        extends |= len(_lines(period, taken)) < len(_lines(period, taken[:0]))
+        if extends and odds[period] == OTHER_ODDS:
+            # Whole cycles of the shorter season may err together. Of such errors, n cycles of this one explain 1 / n by
+            # chance, which would gain −rows / 2 · log(1 − 1 / n). It must gain twice that.
+            odds[period] += rows * np.log1p(-period / rows)
     best = max(seasons, key=lambda period: odds[period] + seasons[period].gain, default=None)
     if best is None or odds[best] + seasons[best].gain <= 0:
         return None
