@@ -14,6 +14,7 @@ Array = NDArray[Any]
 
 WORKING_CELLS = 2_000_000
 STRETCHES = 20
+GOLDEN = 0.6180339887  # the fractional parts of its multiples spread evenly
 
 
 def blocks(rows: int, cells_per_row: int, cells: int = WORKING_CELLS) -> Iterator[slice]:
@@ -112,6 +113,12 @@ def solve_positive(matrix: Array, sides: Array) -> Array:
     """Solve a positive-definite system without the checks that dominate at this size."""
     _, solution, failed = lapack.dposv(matrix.T, sides, lower=True)
     return np.linalg.lstsq(matrix, sides)[0] if failed else np.asarray(solution)
+
+
+def forward_filled(values: Array) -> Array:
+    """Each NaN of `values` (row, column) replaced by the last value before it, if there is one."""
+    latest = np.maximum.accumulate(np.isfinite(values) * np.arange(len(values))[:, None])
+    return np.take_along_axis(values, latest, 0)
 
 
 def pad_to(values: Array, size: int, axis: int, fill: float | None = None) -> Array:

@@ -101,26 +101,28 @@ def _both(ensemble: Ensemble, progress: Progress, rows: Rows, diagnosis: Diagnos
     believed, after = ensemble.run(progress, rows, believing)
     doubted, branch = ensemble.run(dispute.branch, rows, doubting)
 
-    common = replace(believing.rows, observations=np.where(chances > 0, np.nan, believing.rows.observations))
-    has_common = np.isfinite(common.observations).any(1)
+    undisputed = np.where(chances > 0, np.nan, believing.rows.observations)
+    common = replace(believing, rows=replace(believing.rows, observations=undisputed))
+    has_common = np.isfinite(undisputed).any(1)
     counted = dispute.compared + has_common.cumsum()
     probes = np.flatnonzero(has_common & (counted % PROBE == 0))
     gains = np.zeros(len(rows))
-    if_faulty = _foreseen(ensemble, dispute.branch, doubting, replace(believing, rows=common), probes)
-    if_right = _foreseen(ensemble, progress, believing, replace(believing, rows=common), probes)
+    if_faulty = _foreseen(ensemble, dispute.branch, doubting, common, probes)
+    if_right = _foreseen(ensemble, progress, believing, common, probes)
     gains[probes] = np.nan_to_num(if_faulty - if_right).clip(-MOST_PER_PROBE, MOST_PER_PROBE)
     is_dropped = (np.isnan(doubting.rows.observations) & np.isfinite(believing.rows.observations)).any(1)
     gains += WHILE_LOST * (is_dropped & believed.recorded["lost"] & ~doubted.recorded["lost"])
 
-    prior, evidence = np.empty(len(rows)), np.empty(len(rows))
+    latest_chances, evidence = np.empty(len(rows)), np.empty(len(rows))
     chance, total = dispute.chance, dispute.evidence
     for row, (likeliest, gain) in enumerate(zip(chances.max(1).tolist(), gains.tolist(), strict=True)):
         chance = likeliest or chance
         total = min(max(total + gain, -MOST_EVIDENCE), MOST_EVIDENCE)
-        prior[row], evidence[row] = chance, total
-    estimate = mixed(believed, doubted, expit(logit(prior) + evidence), doubting)
+        latest_chances[row], evidence[row] = chance, total
+    prior = logit(latest_chances)
+    estimate = mixed(believed, doubted, expit(prior + evidence), doubting)
     dispute = Dispute(branch, chance, total, quiet, int(counted[-1]))
-    return Weighed(estimate, replace(after, dispute=dispute), logit(prior), evidence)
+    return Weighed(estimate, replace(after, dispute=dispute), prior, evidence)
 
 
 def _foreseen(ensemble: Ensemble, progress: Progress, view: View, common: View, probes: Array) -> Array:

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from scipy.cluster.vq import kmeans2, vq
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import GOLDEN, Array
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import RESTART
 from kbfilter.embeddings.space import lift
@@ -17,7 +17,6 @@ from kbfilter.regression.ridge import FOLDS
 
 UNSEEN_MOVES = 0.5  # imagined moves out of each class, spread over all classes
 BORROWED_MOVES = 3.0  # moves that each setting of the controls borrows from all the others
-GOLDEN = 0.6180339887  # its multiples spread evenly
 
 
 @stored("class-moves")

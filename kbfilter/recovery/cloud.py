@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 from scipy.special import ndtri
 
-from kbfilter.core.arrays import Array, effective_count, systematic_indices
+from kbfilter.core.arrays import GOLDEN, Array, effective_count, systematic_indices
 from kbfilter.embeddings.belief import USUAL_KERNEL, Belief
 from kbfilter.embeddings.kernels import Kernel
 from kbfilter.embeddings.mixture import Mixture
@@ -19,7 +19,6 @@ from kbfilter.recovery.repair import repair
 
 FINEST = 1e-7  # single precision resolves no less
 CLASS_BLUR = 0.01  # the standard deviation of a component on a class, in every filter, so that they compete on mass
-GOLDEN = 0.6180339887
 COMPACT = 0.7  # radians either way, within which the mean of some angles is as good as their mean direction
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, forward_filled
 from kbfilter.core.compiled import plain
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Rows
@@ -107,10 +107,9 @@ class FaultModel:
 
     def jumps(self, state: FaultState, rows: Rows) -> tuple[Array, Array]:
         """Each reading's step from the row before (row, channel), and their usual size (channel,); NaN if unknown."""
-        readings = np.r_[state.last_readings[None], rows.observations]
-        latest = np.maximum.accumulate(np.isfinite(readings) * np.arange(len(readings))[:, None])
+        before = forward_filled(np.r_[state.last_readings[None], rows.observations[:-1]])
         usual = np.where(self.noisy.gaps > 0, np.sqrt(self.noisy.covariances[:, 0, 0]), np.nan)
-        return rows.observations - np.take_along_axis(readings, latest[:-1], 0), usual
+        return rows.observations - before, usual
 
     def run(self, state: FaultState, rows: Rows, offsets: Estimated | None = None) -> tuple[Diagnosis, FaultState]:
         readings, elapsed = plain(rows.observations), plain(rows.elapsed)
@@ -145,10 +144,11 @@ class FaultModel:
 
     def _view(self, rows: Rows, extra_noise: Array | None) -> View:
         """A twin stands in for a reading that is missing."""
+        if self.twins:
+            rows = replace(rows, observations=rows.observations.copy())
         for group in self.twins:
             copies = rows.observations[:, group]
             first = np.take_along_axis(copies, np.isfinite(copies).argmax(1, keepdims=True), 1)
-            rows = replace(rows, observations=rows.observations.copy())
             rows.observations[:, group] = np.where(np.isnan(copies), first, copies)
         if extra_noise is None or not extra_noise.any():
             return View(rows)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kbfilter.core.arrays import Array
+from kbfilter.core.arrays import Array, forward_filled
 from kbfilter.core.compiled import compiled, plain
 from kbfilter.core.tags import stored
 from kbfilter.embeddings.belief import Rows
@@ -75,7 +75,8 @@ class Channels:
         limits = np.array([low - WILD * (high - low), high + WILD * (high - low)])
         flagged = np.flatnonzero(abs(np.isnan(values).mean(0) - 0.5) < 0.5 - OFTEN)
         steps = np.quantile(rows.elapsed[np.isfinite(rows.elapsed)], [0.02, 0.98]) * [0.8, 1.25]
-        processes = Processes.fit(_held((values[-MOST_ROWS:] - centre) / scale), MOST_FACTORS)
+        held = np.nan_to_num(forward_filled((values[-MOST_ROWS:] - centre) / scale))
+        processes = Processes.fit(held, MOST_FACTORS)
         importance = np.full(len(centre), 1 / len(centre))
         return cls(angles, zeros, centre, scale, limits, patience, flagged, steps, processes, importance)
 
@@ -152,12 +153,6 @@ def _summary(column: Array) -> tuple[float, ...]:
     if len(seen) < 3 or np.ptp(values := column[seen]) == 0:
         return 0.0, np.inf, 0.0, 0.0, np.inf
     return values.mean(), values.std(), values.min(), values.max(), np.quantile(np.diff(seen), 0.995) - 1
-
-
-def _held(values: Array) -> Array:
-    """Each NaN of `values` (row, column) replaced by the last value before it, or by 0."""
-    latest = np.maximum.accumulate(np.isfinite(values) * np.arange(len(values))[:, None])
-    return np.asarray(np.nan_to_num(np.take_along_axis(values, latest, 0)))
 
 
 @compiled
